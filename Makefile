@@ -1,0 +1,49 @@
+# `make run` serves the demo, and `make test` runs every check. Both first install what they need.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := .tools/bin/uv
+INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+export PATH := $(PATH):/usr/sbin
+
+.PHONY: run test quick lint lock nats
+
+run: .venv/run.done nats
+	exec $(BIN)/stagemesh serve demo $(ARGS)
+
+test: lint nats
+	$(BIN)/pytest $(ARGS)
+
+quick: .venv/test.done nats
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: .venv/test.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: $(UV)
+	$(UV) pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file constraints.txt
+
+nats:
+	@command -v nats-server >/dev/null || \
+	if command -v apt-get >/dev/null; then $(SUDO) apt-get update && $(SUDO) apt-get install -y nats-server; \
+	elif command -v brew >/dev/null; then brew install nats-server; \
+	else echo "Install nats-server: https://github.com/nats-io/nats-server/releases" >&2; exit 1; fi
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+$(BIN)/python: | $(UV)
+	$(UV) venv --python $(PYTHON) .venv
+
+.venv/run.done: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[all]"
+	touch $@
+
+.venv/test.done: pyproject.toml constraints.txt tests/plugin/pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[all,vllm]" --group dev --editable tests/plugin
+	touch $@ .venv/run.done

@@ -1,0 +1,63 @@
+"""Starts the servers that a benchmark compares, and prints its table."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+from rich.table import Table
+
+STAGEMESH = [sys.executable, "-m", "stagemesh"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, port, env=None, path="/health"):
+    """Yields the process and its base URL once `path` answers."""
+    with tempfile.TemporaryFile("w+") as log:
+        env = os.environ | (env or {})
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=env, start_new_session=True)
+        try:
+            while True:
+                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=5):
+                    break
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(log.read())
+                time.sleep(0.02)
+            yield process, f"http://127.0.0.1:{port}/v1"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGINT)
+            process.wait()
+
+
+@contextmanager
+def serve(*arguments):
+    with tempfile.TemporaryDirectory() as data:
+        port = free_port()
+        with running([*STAGEMESH, "serve", *arguments, "--port", str(port), "--data-dir", data], port) as (_, url):
+            yield url
+
+
+def timed(function, *arguments, **keywords):
+    start = time.monotonic()
+    function(*arguments, **keywords)
+    return time.monotonic() - start
+
+
+def show(columns, rows):
+    table = Table(*map(str, columns))
+    for row in rows:
+        table.add_row(*(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row))
+    Console(width=140).print(table)

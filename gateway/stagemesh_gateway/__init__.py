@@ -1,0 +1,1 @@
+"""HTTP in, HTTP out. No state, no torch, no model names."""

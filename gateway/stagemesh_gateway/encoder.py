@@ -1,0 +1,119 @@
+"""One audio file per reply, encoded as its samples arrive: 24 kHz mono, whatever rate the model has."""
+
+import asyncio
+import io
+from collections.abc import Iterator
+from fractions import Fraction
+
+import av
+import av.filter
+
+from stagemesh.messages import Audio
+
+RATE = 24000
+FORMATS = {  # container, codec, bits a second, Content-Type
+    "mp3": ("mp3", "libmp3lame", 96_000, "audio/mpeg"),
+    "opus": ("ogg", "libopus", 48_000, "audio/ogg"),
+    "aac": ("adts", "aac", 64_000, "audio/aac"),
+    "flac": ("flac", "flac", 0, "audio/flac"),
+    "wav": ("wav", "pcm_s16le", 0, "audio/wav"),
+    "pcm": ("s16le", "pcm_s16le", 0, "audio/pcm"),
+}
+
+
+class _Pipe:
+    """A file that cannot seek, so that the muxer writes a header fit for a stream."""
+
+    def __init__(self, buffer: io.BytesIO) -> None:
+        self.write = buffer.write
+
+
+class Encoder:
+    """If not `streamed`, all bytes come from `finish`, and the header has the true length."""
+
+    def __init__(self, name: str, *, streamed: bool, speed: float = 1) -> None:
+        container, codec, bit_rate, self.media_type = FORMATS[name]
+        self._streamed, self._speed, self._cheap = streamed, speed, codec == "pcm_s16le" and speed == 1
+        self._buffer = io.BytesIO()
+        # Bit-exact: no encoder tag, and so the plain 44-byte WAV header. Ogg pages go out every 100 ms, not 1 s.
+        options = {"fflags": "+bitexact", "flush_packets": "1"} | (
+            {"page_duration": "100000"} if name == "opus" else {}
+        )
+        self._file = av.open(
+            _Pipe(self._buffer) if streamed else self._buffer, "w", container, container_options=options
+        )
+        stream = self._file.add_stream(codec, RATE, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        self._stream = stream
+        self._stream.bit_rate = bit_rate
+        self._graph: av.filter.Graph | None = None
+        self._samples_in = self._samples_out = 0
+
+    async def add(self, chunks: list[Audio]) -> bytes:
+        return self._add(chunks) if self._cheap else await asyncio.to_thread(self._add, chunks)
+
+    def _add(self, chunks: list[Audio]) -> bytes:
+        for chunk in chunks:
+            if len(chunk.samples):
+                frame = av.AudioFrame.from_ndarray(chunk.samples[None], "flt", "mono")
+                frame.sample_rate, frame.pts, frame.time_base = chunk.rate, self._samples_in, Fraction(1, chunk.rate)
+                self._samples_in += frame.samples
+                self._graph = self._graph or self._filters(chunk.rate)
+                self._graph.push(frame)
+                self._encode_filtered()
+        return self._take() if self._streamed else b""
+
+    def finish(self) -> bytes:
+        if self._graph:
+            self._graph.push(None)
+            self._encode_filtered()
+        self._file.start_encoding()
+        self._file.mux(self._stream.encode(None))
+        self._file.close()
+        return self._take()
+
+    def _filters(self, rate: int) -> av.filter.Graph:
+        graph = av.filter.Graph()
+        graph.threads = 1
+        # `atempo` keeps the pitch. It is at its best from half to double speed, so it is applied twice past those.
+        tempos = [] if self._speed == 1 else [self._speed] if 0.5 <= self._speed <= 2 else [self._speed**0.5] * 2
+        graph.link_nodes(
+            graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate)),
+            *(graph.add("atempo", str(tempo)) for tempo in tempos),
+            graph.add("aformat", f"sample_fmts={self._stream.format.name}:sample_rates={RATE}"),
+            graph.add("abuffersink"),
+        ).configure()
+        return graph
+
+    def _filtered(self) -> Iterator[av.AudioFrame]:
+        assert self._graph
+        try:
+            while isinstance(frame := self._graph.pull(), av.AudioFrame):
+                yield frame
+        except (BlockingIOError, EOFError):
+            return
+
+    def _encode_filtered(self) -> None:
+        for frame in self._filtered():
+            frame.pts, frame.time_base = self._samples_out, Fraction(1, RATE)
+            self._samples_out += frame.samples
+            self._file.mux(self._stream.encode(frame))
+
+    def _take(self) -> bytes:
+        data = self._buffer.getvalue()
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        return data
+
+
+class Aligned:
+    """Cuts a byte stream at multiples of 6: whole samples, and base64 pieces that can be joined before decoding."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def __call__(self, data: bytes, last: bool = False) -> bytes:
+        data = self._rest + data
+        cut = len(data) if last else len(data) - len(data) % 6
+        self._rest = data[cut:]
+        return data[:cut]

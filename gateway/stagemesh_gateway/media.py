@@ -1,0 +1,100 @@
+"""Decodes what clients upload, within the limits of one request. These calls block, so they run on threads."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import av
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+
+from stagemesh.errors import RequestError
+from stagemesh.messages import Audio, Image, Video
+from stagemesh.settings import Settings
+
+LOW_DETAIL, FRAME_SIDE = 512, 768
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# Playlist formats, which name other files and URLs, are left out.
+CONTAINERS = "wav,w64,mp3,aac,flac,ogg,mov,matroska,avi,aiff,caf,amr,asf,mpeg,mpegts,flv,gif"
+
+PIL.Image.MAX_IMAGE_PIXELS = None  # `max_pixels` takes its place
+
+
+class Decoder:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._audio_seconds = self._video_seconds = self._pixels = 0.0
+
+    def _count_pixels(self, width: int, height: int, param: str) -> None:
+        self._pixels += width * height
+        if self._pixels > self._settings.max_pixels:
+            raise RequestError(f"The images are over the limit of {self._settings.max_pixels:,} pixels.", param, 413)
+
+    def image(self, data: bytes, param: str, low_detail: bool) -> Image:
+        try:
+            image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
+            self._count_pixels(*image.size, param)
+            PIL.ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I;16"):  # `convert` would clip these to white
+                image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("RGB")
+        except (OSError, ValueError, SyntaxError):
+            raise RequestError(f"`{param}` is not a whole {', '.join(IMAGE_FORMATS)} image.", param) from None
+        if low_detail:
+            image.thumbnail((LOW_DETAIL, LOW_DETAIL))
+        return Image(np.asarray(image), low_detail)
+
+    def audio(self, data: bytes, param: str, rate: int) -> Audio:
+        pieces, limit = [], self._settings.max_audio_seconds
+        with _open(data, param, "audio") as container:
+            resampler = av.AudioResampler("fltp", rate=rate, frame_size=rate)
+            frames = container.decode(audio=0)
+            while True:
+                frame = next(frames, None)
+                for resampled in resampler.resample(frame):
+                    pieces.append(resampled.to_ndarray().mean(axis=0))
+                    self._audio_seconds += resampled.samples / rate
+                if self._audio_seconds > limit:
+                    raise RequestError(f"The audio is over the limit of {limit:g} seconds.", param, 413)
+                if frame is None:
+                    break
+            samples = np.concatenate(pieces)
+        return Audio(np.nan_to_num(samples, copy=False, posinf=1, neginf=-1), rate)
+
+    def video(self, data: bytes, param: str) -> Video:
+        """Keeps evenly spaced frames without knowing the length, which a browser's recording does not state."""
+        wanted, limit = self._settings.video_frames, self._settings.max_video_seconds
+        kept, stride = [], 1
+        with _open(data, param, "video") as container:
+            stream = container.streams.video[0]
+            self._count_pixels(stream.width, stream.height, param)
+            stream.codec_context.options["max_pixels"] = str(self._settings.max_pixels)
+            for index, frame in enumerate(container.decode(stream)):
+                self._video_seconds += max(float((frame.duration or 0) * (frame.time_base or 0)), 1 / 120)
+                if self._video_seconds > limit:
+                    raise RequestError(f"The video is over the limit of {limit:g} seconds.", param, 413)
+                if index % stride == 0:
+                    scale = min(1, FRAME_SIDE / max(frame.width, frame.height))
+                    width, height = (max(1, round(side * scale)) for side in (frame.width, frame.height))
+                    pixels = frame.to_ndarray(format="rgb24", width=width, height=height)
+                    kept.append(np.rot90(pixels, round(frame.rotation / 90)))
+                    if len(kept) == 8 * wanted:
+                        kept, stride = kept[::2], stride * 2
+            count = min(wanted, len(kept))
+            frames = [kept[int((i + 0.5) * len(kept) / count)] for i in range(count)]
+            if not frames:
+                raise ValueError
+        return Video(frames)
+
+
+@contextmanager
+def _open(data: bytes, param: str, kind: str) -> Iterator["av.container.InputContainer"]:
+    options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
+    try:
+        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+            yield container
+    except (av.FFmpegError, ValueError, IndexError):
+        raise RequestError(f"`{param}` holds no {kind} that can be decoded.", param) from None

@@ -1,0 +1,95 @@
+"""What the routes share: finding a model, starting a call, and the transcripts of earlier spoken replies."""
+
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from nats.js.errors import NotFoundError
+from nats.js.kv import KeyValue
+from starlette.requests import Request
+
+from stagemesh.bus.connection import persist
+from stagemesh.client import Call, Client, Event
+from stagemesh.errors import RequestError
+from stagemesh.graph import Model, Plan
+from stagemesh.messages import Chunk, Task
+from stagemesh.settings import Settings
+
+TRANSCRIPTS, TRANSCRIPT_SECONDS = "sm-transcripts", 3600
+OPENAI_VOICES = (
+    "alloy", "ash", "ballad", "coral", "echo", "fable", "onyx", "nova", "sage", "shimmer", "verse", "marin", "cedar",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Mesh:
+    settings: Settings
+    client: Client
+    transcripts: KeyValue
+
+    @staticmethod
+    def of(request: Request) -> "Mesh":
+        mesh: Mesh = request.scope["state"]["mesh"]
+        return mesh
+
+    def model(self, name: str | None) -> Model:
+        models = self.client.registry.models()
+        if name is None and len(models) == 1:
+            return next(iter(models.values()))
+        if name in models:
+            return models[name]
+        if not models or name in self.client.registry.starting():
+            raise RequestError("The model is still loading; /health answers 200 once it is ready.", "model", 503)
+        served = f"Served here: {', '.join(sorted(models))}."
+        if name is None:
+            raise RequestError(f"`model` is required. {served}", "model")
+        raise RequestError(f"The model {name[:200]!r} does not exist. {served}", "model", 404, "model_not_found")
+
+    async def call(
+        self,
+        request: Request,
+        model: Model,
+        task: Task,
+        plan: Plan,
+        inputs: Sequence[Chunk],
+        seed: int | None,
+        n: int = 1,
+    ) -> AsyncIterator[Event]:
+        """Runs `n` choices of each input, seeded `seed`, `seed + 1` and so on. They end with the HTTP exchange."""
+        seed = secrets.randbits(63) if seed is None else seed
+        choices = [(chunk, (seed + i) % 2**63) for chunk in inputs for i in range(n)]
+        events = self.client.stream(Call(model, task, plan, choices))
+        await request.scope["cleanup"].enter_async_context(aclosing(events))
+        return events
+
+    async def remember(self, audio_id: str, transcript: str) -> int:
+        """Returns when the id expires."""
+        await persist(lambda: self.transcripts.put(audio_id, b"1" + transcript.encode()))  # 1 is the format's version
+        return int(time.time()) + TRANSCRIPT_SECONDS
+
+    async def recall(self, audio_id: str, param: str) -> str:
+        try:
+            if re.fullmatch(r"audio_[0-9a-f]{32}", audio_id) and (
+                value := (await self.transcripts.get(audio_id)).value
+            ):
+                return value[1:].decode()
+        except NotFoundError:
+            pass
+        raise RequestError("This audio id is unknown or has expired; send its transcript as `content`.", param)
+
+
+def voice_params(model: Model, name: str | None, param: str) -> dict[str, Any]:
+    """OpenAI's names are dealt out over the model's own voices."""
+    voices = model.voices
+    if name is None:
+        return {}
+    if voices and name not in voices:
+        own = next((voice for voice in voices if voice.lower() == name.lower()), None)
+        if not own and name.lower() not in OPENAI_VOICES:
+            raise RequestError(f"Unknown voice {name[:100]!r}; /v1/audio/voices lists the voices.", param)
+        name = own or voices[OPENAI_VOICES.index(name.lower()) % len(voices)]
+    return {"voice": name}

@@ -1,0 +1,60 @@
+"""From bytes to a checked body, with errors that name the field."""
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ValidationError
+
+from stagemesh.errors import RequestError
+
+MAX_DEPTH = 64
+T = TypeVar("T", bound=BaseModel)
+
+
+def parse(kind: type[T], raw: bytes) -> T:
+    try:
+        data = json.loads(raw)
+        if not isinstance(data, dict):
+            raise ValueError("expected an object")
+        _check_depth(data)
+        msgspec.msgpack.encode(data)  # what the bus cannot carry: lone surrogates, and integers over 64 bits
+    except RecursionError:
+        raise RequestError(f"The JSON is nested more than {MAX_DEPTH} deep.") from None
+    except (ValueError, OverflowError) as error:
+        raise RequestError(f"The body is not valid JSON: {error}") from None
+    return validate(kind, data)
+
+
+def _check_depth(data: Any) -> None:
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return
+    raise RecursionError
+
+
+def validate(kind: type[T], data: dict[str, Any]) -> T:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as errors:
+        error = errors.errors(include_input=False)[0]
+        param = _locate(data, error["loc"])
+        if error["type"] == "extra_forbidden":
+            raise RequestError(f"`{param}` is not supported.", param, code="unsupported_parameter") from None
+        raise RequestError(f"Invalid `{param}`: {error['msg']}.", param) from None
+
+
+def _locate(data: Any, location: tuple[int | str, ...]) -> str:
+    """A path such as messages[0].content, without the steps that pydantic adds for the members of a union."""
+    path, in_content = "", False
+    for key in location:
+        if in_content:  # this step is the part's `type`
+            in_content = False
+        elif isinstance(data, list) and isinstance(key, int):
+            in_content = path.endswith(".content")
+            path, data = f"{path}[{key}]", data[key]
+        elif isinstance(data, dict) and "[" not in str(key):
+            path, data = f"{path}.{key}", data.get(key)
+    return path.removeprefix(".")

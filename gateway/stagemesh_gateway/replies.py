@@ -1,0 +1,56 @@
+"""Whole and streamed responses."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from stagemesh.errors import RequestError
+from stagemesh_gateway.guard import error_body
+
+DONE = b"data: [DONE]\n\n"
+_encode = msgspec.json.Encoder().encode
+
+
+def json_reply(content: Any, status: int = 200) -> Response:
+    return Response(_encode(content), status, media_type="application/json")
+
+
+def sse(content: Any) -> bytes:
+    return b"data: " + _encode(content) + b"\n\n"
+
+
+class Stream(Response):
+    """Holds the status back until there is something to send, so that a refusal by a stage is a real 4xx."""
+
+    def __init__(
+        self, pieces: AsyncIterator[bytes], media_type: str, on_error: Callable[[RequestError], bytes] | None = None
+    ) -> None:
+        self._pieces, self._on_error = pieces, on_error
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = [{"type": "http.response.start", "status": 200, "headers": self.raw_headers}]
+
+        async def write(body: bytes, more: bool) -> None:
+            if start:
+                await send(start.pop())
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        last = b""
+        try:
+            async for piece in self._pieces:
+                if piece:
+                    await write(piece, True)
+        except RequestError as error:
+            if start or not self._on_error:
+                raise
+            last = self._on_error(error)
+        await write(last, False)
+
+
+def event_stream(pieces: AsyncIterator[bytes]) -> Stream:
+    return Stream(pieces, "text/event-stream", lambda error: sse(error_body(error)))

@@ -1,0 +1,62 @@
+"""The routes that describe the mesh: models, workers and health."""
+
+from fastapi import Request, Response
+
+from stagemesh.bus.registry import unserved
+from stagemesh.errors import RequestError
+from stagemesh.graph import Model
+from stagemesh_gateway.generation import Json
+from stagemesh_gateway.mesh import Mesh
+from stagemesh_gateway.replies import json_reply
+
+
+def _card(model: Model) -> Json:
+    nodes = model.nodes.values()
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": int(model.created),
+        "owned_by": "stagemesh",
+        "input_modalities": sorted({"text", *(kind for node in nodes for kind in node.description.accepts)}),
+        "output_modalities": [node.output for node in nodes if node.output],
+        "stages": {name: node.inputs for name, node in model.nodes.items()},
+    }
+
+
+async def models(request: Request) -> Response:
+    served = sorted(Mesh.of(request).client.registry.models().items())
+    return json_reply({"object": "list", "data": [_card(model) for _, model in served]})
+
+
+async def model(request: Request) -> Response:
+    return json_reply(_card(Mesh.of(request).model(request.path_params["name"])))
+
+
+def _need_broker(request: Request) -> Mesh:
+    mesh = Mesh.of(request)
+    if not mesh.client.bus.nc.is_connected:
+        raise RequestError("The broker cannot be reached.", status=503)
+    return mesh
+
+
+async def mesh(request: Request) -> Response:
+    return json_reply(await _need_broker(request).client.registry.snapshot())
+
+
+async def live(request: Request) -> Response:
+    return json_reply({"status": "live"})
+
+
+async def ready(request: Request) -> Response:
+    _need_broker(request)
+    return json_reply({"status": "ready"})
+
+
+async def health(request: Request) -> Response:
+    mesh = _need_broker(request)
+    registry = mesh.client.registry
+    served, workers = registry.models(), await registry.workers()
+    awaited = {*mesh.settings.expected_models, *registry.starting()} - set(served)
+    if not served or awaited or any(unserved(model, workers) for model in served.values()):
+        return json_reply({"status": "unhealthy"}, 503)
+    return json_reply({"status": "healthy"})

@@ -1,0 +1,1 @@
+"""The core of Stagemesh: messages, graph, bus, worker runtime and command line."""

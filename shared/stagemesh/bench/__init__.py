@@ -1,0 +1,1 @@
+"""`stagemesh bench`: load against any OpenAI-compatible URL."""

@@ -1,0 +1,93 @@
+"""Job queues: one for each pipeline fingerprint and stage, shared by that stage's replicas."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+from nats.js import api
+
+from stagemesh.bus import wire
+from stagemesh.bus.connection import JOBS, RPC_TIMEOUT, Bus
+from stagemesh.messages import Request
+
+PULL_SECONDS = 2
+MAX_DELIVERIES = 8  # a job that kills its workers must not visit them all for ever
+_payloads: msgspec.msgpack.Decoder[wire.Payload] = msgspec.msgpack.Decoder(wire.Payload)
+
+
+def consumer_name(fingerprint: str, stage: str) -> str:
+    return f"{fingerprint}-{stage}"
+
+
+async def enqueue(bus: Bus, request: Request, payload: wire.Payload, stage: str) -> None:
+    """Safe to repeat: the broker keeps one job for each request and stage."""
+    subject, headers = f"sm.job.{request.fingerprint}.{stage}", {"Nats-Msg-Id": f"{request.id}.{stage}"}
+    await bus.js.publish(subject, msgspec.msgpack.encode(payload), RPC_TIMEOUT, headers=headers)
+
+
+class Delivery:
+    """A job in this replica's hands. The broker gives it to another if the progress reports stop."""
+
+    def __init__(self, message: Msg, queue: "Queue") -> None:
+        self.payload = _payloads.decode(message.data)
+        self.count = message.metadata.num_delivered
+        self.message, self._queue = message, queue
+        self.reported = time.monotonic()
+        queue.held.add(self)
+
+    def abandon(self) -> None:
+        """Lets go with no ack: acks are not fenced, so one would take the job from the replica that has it now."""
+        self._queue.held.discard(self)
+
+    async def give_up(self) -> None:
+        """Leaves the job for another try, if it has any left."""
+        if self.count > MAX_DELIVERIES:
+            await self.ack()
+        self.abandon()
+
+    async def ack(self) -> None:
+        if self in self._queue.held:
+            self.abandon()
+            with suppress(nats.errors.Error):  # if it is lost, the next holder finds the log ended
+                await self.message.ack()
+
+
+class Queue:
+    def __init__(self, bus: Bus, fingerprint: str, stage: str) -> None:
+        self.held: set[Delivery] = set()
+        self._bus, self._name = bus, consumer_name(fingerprint, stage)
+        self._subject = f"sm.job.{fingerprint}.{stage}"
+
+    async def open(self) -> None:
+        config = api.ConsumerConfig(
+            durable_name=self._name, filter_subject=self._subject, ack_policy=api.AckPolicy.EXPLICIT,
+            ack_wait=self._bus.settings.ack_wait, max_ack_pending=-1,
+        )  # fmt: skip
+        await self._bus.js.add_consumer(JOBS, config)
+        self._pulls = await self._bus.js.pull_subscribe_bind(self._name, JOBS)
+
+    async def pull(self) -> Delivery | None:
+        try:
+            (message,) = await self._pulls.fetch(1, PULL_SECONDS)
+        except TimeoutError:
+            return None
+        except nats.errors.Error:
+            await asyncio.sleep(0.25)
+            return None
+        return Delivery(message, self)
+
+    async def stop_pulling(self) -> None:
+        await self._pulls.unsubscribe()
+
+    async def report_progress(self) -> None:
+        period = self._bus.settings.ack_wait / 8
+        while True:
+            await asyncio.sleep(period)
+            now = time.monotonic()
+            for delivery in [d for d in self.held if d.reported < now - period]:
+                delivery.reported = now
+                with suppress(nats.errors.Error):
+                    await delivery.message.in_progress()

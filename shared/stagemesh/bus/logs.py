@@ -1,0 +1,300 @@
+"""Edges: one append-only log for each request and stage.
+
+Every append names the stream sequence of the log's last record, and the broker refuses it if that is not the last
+any more. So a log is one line of history whoever writes to it: of two replicas that believe they hold a job, the
+first to append keeps it and the other learns that it lost. Readers need no notion of attempts.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Self
+
+import msgspec
+import nats.errors
+from msgspec import Struct
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from stagemesh.bus import wire
+from stagemesh.bus.connection import BULK, LOGS, RPC_TIMEOUT, Bus, persist
+from stagemesh.bus.pool import Stale
+from stagemesh.errors import RequestError
+from stagemesh.messages import CHUNK_TYPES, Chunk, End, Request
+from stagemesh.stage import Output
+
+CLOSED = "_closed"
+"""The log that the gateway ends when it stops listening. It cancels every stage, and releases their payloads."""
+
+LIVE_BACKLOG = 32  # messages kept for a slow reader; it reads the rest from the stream
+_WRONG_LAST_SEQUENCE = (10071, 10164)
+
+
+class Superseded(Exception):
+    """Another replica has appended to this log, and so owns the job."""
+
+
+class Entry(Struct, array_like=True):
+    index: int
+    type: str
+    payload: wire.Payload
+
+
+class Record(Struct, array_like=True):
+    writer: str
+    previous: int  # the stream sequence of the record before it, or 0
+    entries: list[Entry]
+    end: End | None = None
+
+
+class _Ack(Struct):
+    class Error(Struct):
+        err_code: int = 0
+        description: str = ""
+
+    seq: int = 0
+    error: Error | None = None
+
+
+_records, _acks = msgspec.msgpack.Decoder(Record), msgspec.json.Decoder(_Ack)
+
+
+def _truncated() -> RequestError:
+    return RequestError("The broker dropped part of this request's data; raise STAGEMESH_LOG_MB.", status=503)
+
+
+class Log:
+    def __init__(self, bus: Bus, request: Request, name: str) -> None:
+        self.bus, self.request, self.name = bus, request, name
+        self.stream = BULK if name in request.steps and request.steps[name].bulk else LOGS
+        self.subject = f"sm.{self.stream}.{request.id}.{name}"
+        self.sequence = 0  # of the last record read or written
+
+    async def _get(self, after: int) -> tuple[int, bytes] | None:
+        body = b'{"seq":%d,"next_by_subj":"%b"}' % (after + 1, self.subject.encode())
+        reply = await self.bus.nc.request(f"$JS.API.DIRECT.GET.{self.stream}", body, RPC_TIMEOUT)
+        headers = reply.headers or {}
+        if "Nats-Sequence" in headers:
+            return int(headers["Nats-Sequence"]), reply.data
+        if headers.get("Status") == "404":
+            return None
+        raise nats.errors.Error(headers)
+
+    async def _stored(self) -> tuple[int, bytes] | None:
+        """The next record in the stream."""
+        return await persist(lambda: self._get(self.sequence))
+
+    async def _read_stored(self) -> Record | None:
+        if not (found := await self._stored()):
+            return None
+        record = _records.decode(found[1])
+        if record.previous != self.sequence:
+            raise _truncated()
+        self.sequence = found[0]
+        return record
+
+
+class Writer(Log):
+    """Buffers a stage's output and stores it. One record is in flight at a time, so chunks coalesce under load."""
+
+    def __init__(self, bus: Bus, request: Request, name: str) -> None:
+        super().__init__(bus, request, name)
+        self.end: End | None = None
+        self._stored_end: End | None = None
+        self._pending: deque[tuple[int, Chunk]] = deque()
+        self._appended = self._written = 0
+        self._work, self._progress = asyncio.Event(), asyncio.Event()
+
+    async def recover(self) -> list[Chunk | None]:
+        """Reads what earlier replicas wrote. A chunk behind a handle is None: its owner may be gone, or may go."""
+        history: list[Chunk | None] = []
+        while record := await self._read_stored():
+            for entry in record.entries:
+                if entry.index == len(history):
+                    inline = isinstance(entry.payload, bytes)
+                    history.append(await _load(self.bus, entry) if inline else None)
+            self.end = record.end or self.end
+        self._stored_end = self.end
+        if self.end == End("done") and any(chunk is None for chunk in history):
+            self.end = None  # the stage has to run again
+        return history
+
+    def append(self, output: Output) -> None:
+        if isinstance(output, End):
+            self.end = output
+        else:
+            self._pending.append(output)
+            self._appended += 1
+        self._work.set()
+
+    async def flushed(self) -> None:
+        """Returns once everything appended so far is stored."""
+        target = self._appended
+        while self._written < target:
+            self._progress.clear()
+            await self._progress.wait()
+
+    async def run(self, gate: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Stores what is appended, until the end. Each record first waits for `gate`."""
+        while True:
+            if not self._pending and not self.end:
+                self._work.clear()
+                await self._work.wait()
+            entries, written = self._take()
+            end = None if self._pending else self.end
+            if gate:
+                await gate()
+            # A log ends once. Only a failure to restore its lost chunks is told after that.
+            news = end if not self._stored_end or (end and end.outcome == "error" and end != self._stored_end) else None
+            if entries or news:
+                await self._publish(Record(self.bus.pool.id, self.sequence, entries, news))
+            self._written = written
+            self._progress.set()
+            if end:
+                return
+
+    def _take(self) -> tuple[list[Entry], int]:
+        entries, size = [], 0
+        while self._pending and size < wire.INLINE_LIMIT:
+            index, chunk = self._pending.popleft()
+            try:
+                payload = wire.store(self.bus.pool, self.request.id, chunk)
+            except (TypeError, KeyError, ValueError) as error:
+                self._pending.clear()
+                self.append(End("error", f"Stage {self.name!r} emitted something that cannot be sent: {error}"))
+                break
+            entries.append(Entry(index, type(chunk).__name__, payload))
+            size += 100 + (len(payload) if isinstance(payload, bytes) else 0)
+        return entries, self._appended - len(self._pending)
+
+    async def _publish(self, record: Record) -> None:
+        data = msgspec.msgpack.encode(record)
+        headers = {"Nats-Expected-Last-Subject-Sequence": str(self.sequence)}
+
+        async def attempt() -> _Ack:
+            ack = _acks.decode((await self.bus.nc.request(self.subject, data, RPC_TIMEOUT, headers=headers)).data)
+            if ack.error and ack.error.err_code not in _WRONG_LAST_SEQUENCE:
+                raise nats.errors.Error(ack.error.description)
+            return ack
+
+        ack = await persist(attempt)
+        if not ack.error:
+            self.sequence = ack.seq
+        elif not (found := await self._stored()):
+            raise _truncated()
+        elif found[1] == data:  # an earlier try was stored, and only its ack was lost
+            self.sequence = found[0]
+        else:
+            raise Superseded
+
+    async def abort(self, error: RequestError) -> None:
+        """Ends a log that cannot be continued, whatever is left of it."""
+        data = msgspec.msgpack.encode(Record(self.bus.pool.id, self.sequence, [], End.of(error)))
+        await persist(lambda: self.bus.js.publish(self.subject, data, RPC_TIMEOUT))
+
+
+async def _load(bus: Bus, entry: Entry) -> Chunk:
+    if entry.type not in CHUNK_TYPES:
+        raise RequestError(f"A stage sent a {entry.type} to a reader that does not know that type.", status=500)
+    return await wire.load(bus.pool, entry.payload, CHUNK_TYPES[entry.type])
+
+
+class Reader(Log):
+    """Yields each chunk of a log once, in order: live if it keeps up, and from the stream otherwise."""
+
+    _subscription: Subscription
+
+    def __init__(self, bus: Bus, request: Request, name: str, *, empty: bool = False) -> None:
+        """Pass `empty` if nothing can be written before this reader is open; that saves a look at the stream."""
+        super().__init__(bus, request, name)
+        self.end: End | None = None
+        self._behind = not empty
+        self._live: deque[Msg] = deque(maxlen=LIVE_BACKLOG)
+        self._entries: dict[int, Entry] = {}
+        self._count = 0
+        self._waiter: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._heard = False
+        self._on_doubt = self._doubt  # a bound method that lives as long as the reader
+
+    async def __aenter__(self) -> Self:
+        subject = f"sm.live.{self.request.id}.{self.name}"
+        self._subscription = await self.bus.nc.subscribe(subject, cb=self._on_live)
+        self.bus.doubts.add(self._on_doubt)
+        self._timer = asyncio.get_running_loop().call_later(1, self._tick, 1)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        assert self._timer
+        self._timer.cancel()
+        self.bus.doubts.discard(self._on_doubt)
+        with suppress(nats.errors.Error):
+            await self._subscription.unsubscribe()
+
+    async def read(self) -> list[Chunk] | None:
+        """The next chunks, or None after the last. Raises RequestError where the log ends in an error."""
+        while True:
+            chunks: list[Chunk] = []
+            with suppress(Stale):  # the producer's successor will send it again
+                while self._count in self._entries:
+                    chunks.append(await _load(self.bus, self._entries[self._count]))
+                    del self._entries[self._count]
+                    self._count += 1
+            if chunks:
+                return chunks
+            if self.end:
+                self.end.check()
+                if not self._entries:
+                    return None
+            if not await self.poll():
+                await self._wait()
+
+    async def poll(self) -> bool:
+        """Takes in one record, if there is one to be had."""
+        record = self._read_live()
+        if not record and self._behind:
+            self._behind = False
+            if record := await self._read_stored():
+                self._behind = True
+        if record:
+            self._entries.update((entry.index, entry) for entry in record.entries if entry.index >= self._count)
+            self.end = record.end or self.end
+        return bool(record) or bool(self._live) or self._behind
+
+    def _read_live(self) -> Record | None:
+        while self._live:
+            message = self._live.popleft()
+            assert message.headers
+            if (sequence := int(message.headers["Nats-Sequence"])) > self.sequence:
+                record = _records.decode(message.data)
+                if record.previous == self.sequence:
+                    self.sequence = sequence
+                    return record
+                self._behind = True
+        return None
+
+    async def _wait(self) -> None:
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    async def _on_live(self, message: Msg) -> None:
+        self._heard = True
+        self._live.append(message)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _doubt(self) -> None:
+        self._behind = True
+        self._wake()
+
+    def _tick(self, delay: float) -> None:
+        """Silence may be a lost last message, so look at the stream: less often, the longer it lasts."""
+        delay = 1 if self._heard else min(delay * 2, 4)
+        if not self._heard:
+            self._doubt()
+        self._heard = False
+        self._timer = asyncio.get_running_loop().call_later(delay, self._tick, delay)

@@ -1,0 +1,170 @@
+"""What the mesh serves and who serves it. Descriptions outlive workers; presence does not."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import nats.errors
+from msgspec import Struct
+from nats.aio.msg import Msg
+from nats.js.kv import KeyValue
+
+from stagemesh.bus.connection import JOBS, Bus, persist
+from stagemesh.bus.jobs import consumer_name
+from stagemesh.graph import Model, Node
+
+MODELS, WORKERS = "sm-models", "sm-workers"
+HEARTBEAT, PRESENCE = 2.0, 8.0
+
+
+class Listing(Struct):
+    """One stage of a model. The model exists once all of `stages` are listed."""
+
+    pipeline: str
+    fingerprint: str
+    stages: list[str]
+    stage: str
+    node: Node
+    created: float
+
+
+class WorkerInfo(Struct):
+    id: str
+    pipeline: str
+    fingerprint: str
+    stages: list[str]
+    host: str
+    pid: int
+    active: int = 0
+
+
+async def announce(bus: Bus, listings: list[Listing], status: Callable[[], WorkerInfo]) -> None:
+    """Publishes a worker's stages, and shows it as present until cancelled."""
+    models, workers = await bus.bucket(MODELS), await bus.bucket(WORKERS, PRESENCE)
+    key = status().id
+
+    async def answer(message: Msg) -> None:
+        await message.respond(msgspec.msgpack.encode(status()))
+
+    subscription = await bus.nc.subscribe(f"sm.worker.{key}", cb=answer)
+    for listing in listings:
+        await models.put(f"{listing.fingerprint}.{listing.stage}", msgspec.msgpack.encode(listing))
+    try:
+        while True:
+            with suppress(nats.errors.Error):
+                await workers.put(key, msgspec.msgpack.encode(status()))
+            await asyncio.sleep(HEARTBEAT)
+    finally:
+        with suppress(nats.errors.Error):
+            await subscription.unsubscribe()
+            await workers.delete(key)
+
+
+class Registry:
+    """A live local copy of the registry, so that a request needs no look-up."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._listings: dict[str, Listing] = {}
+        self._models: list[Model] = []
+        self._workers: dict[str, tuple[WorkerInfo, float]] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._on_doubt = self._rewatch
+
+    async def start(self) -> None:
+        self._buckets = await self._bus.bucket(MODELS), await self._bus.bucket(WORKERS, PRESENCE)
+        self._bus.doubts.add(self._on_doubt)
+        self._rewatch()
+        await asyncio.gather(*(event.wait() for event in self._loaded))
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _rewatch(self) -> None:
+        """A watch dies with a broker restart, and takes many seconds to notice by itself."""
+        self.stop()
+        self._loaded = asyncio.Event(), asyncio.Event()
+        watches = zip(self._buckets, (self._on_listing, self._on_worker), self._loaded, strict=True)
+        self._tasks = [asyncio.create_task(self._watch(*watch)) for watch in watches]
+
+    async def _watch(self, bucket: KeyValue, apply: Callable[[str, bytes | None], None], loaded: asyncio.Event) -> None:
+        watcher = await persist(bucket.watchall)
+        try:
+            async for entry in watcher:
+                if entry is None:
+                    loaded.set()
+                else:
+                    apply(entry.key, entry.value)
+        finally:
+            with suppress(nats.errors.Error):
+                await watcher.stop()
+
+    def _on_listing(self, key: str, value: bytes | None) -> None:
+        self._listings.pop(key, None)
+        if value:
+            self._listings[key] = msgspec.msgpack.decode(value, type=Listing)
+        groups: defaultdict[str, dict[str, Listing]] = defaultdict(dict)
+        for listing in self._listings.values():
+            groups[listing.fingerprint][listing.stage] = listing
+        self._models = []
+        for group in groups.values():
+            last = max(group.values(), key=lambda listing: listing.created)
+            if len(group) == len(last.stages):
+                nodes = {name: group[name].node for name in last.stages}
+                self._models.append(Model(last.pipeline, last.fingerprint, last.created, nodes))
+
+    def _on_worker(self, key: str, value: bytes | None) -> None:
+        self._workers = {k: seen for k, seen in self._workers.items() if k != key and _fresh(seen[1])}
+        if value:
+            self._workers[key] = msgspec.msgpack.decode(value, type=WorkerInfo), time.monotonic()
+
+    def present(self) -> list[WorkerInfo]:
+        """The workers heard from lately. An expired entry tells no watcher, so they are aged here."""
+        return [info for info, seen in self._workers.values() if _fresh(seen)]
+
+    def models(self) -> dict[str, Model]:
+        """By name. Of several versions, the newest that has a replica for every stage is served."""
+        ranked = self._models
+        if len({model.name for model in ranked}) < len(ranked):
+            present = self.present()
+            ranked = sorted(ranked, key=lambda model: (not unserved(model, present), model.created))
+        return {model.name: model for model in ranked}
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The workers that answer now, each with what it is doing at this moment."""
+
+        async def ask(info: WorkerInfo) -> WorkerInfo | None:
+            try:
+                reply = await self._bus.nc.request(f"sm.worker.{info.id}", timeout=1)
+            except nats.errors.Error:
+                return None
+            return msgspec.msgpack.decode(reply.data, type=WorkerInfo)
+
+        answers = filter(None, await asyncio.gather(*map(ask, self.present())))
+        return sorted(answers, key=lambda info: (info.pipeline, info.stages, info.id))
+
+    def starting(self) -> list[str]:
+        """Pipelines that have a worker, while some stage of theirs has never had one."""
+        return sorted({info.pipeline for info in self.present()} - {model.name for model in self._models})
+
+    async def snapshot(self) -> dict[str, Any]:
+        queues = {}
+        for model in self.models().values():
+            for stage in model.nodes:
+                info = await self._bus.js.consumer_info(JOBS, consumer_name(model.fingerprint, stage))
+                queues[f"{model.name}/{stage}"] = {"waiting": info.num_pending, "held": info.num_ack_pending}
+        return {"workers": msgspec.to_builtins(await self.workers()), "queues": queues}
+
+
+def _fresh(seen: float) -> bool:
+    return seen > time.monotonic() - PRESENCE
+
+
+def unserved(model: Model, workers: list[WorkerInfo]) -> list[str]:
+    served = {stage for info in workers if info.fingerprint == model.fingerprint for stage in info.stages}
+    return [stage for stage in model.nodes if stage not in served]

@@ -1,0 +1,80 @@
+"""Finds a model on disk or on the Hugging Face hub."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stagemesh.errors import SetupError
+
+FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken"]  # never code or pickles
+SAMPLE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`model` is a folder, a file beside its `.json`, a hub id, or a hub id followed by the path of such a file."""
+
+    model: str
+    revision: str | None = None
+
+    @property
+    def local(self) -> bool:
+        return Path(self.model).exists()
+
+    def config(self) -> dict[str, Any]:
+        path = self._config_path()
+        try:
+            config: dict[str, Any] = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise SetupError(f"cannot read {path}: {error}") from None
+        return config
+
+    def identity(self) -> str:
+        """A hub commit, or a digest of local files. It is the same on every host that has the same weights."""
+        if not self.local:
+            parts = self._config_path().parts
+            return parts[len(parts) - parts[::-1].index("snapshots")]
+        root = Path(self.model)
+        files = [root, self._config_path()] if root.is_file() else [f for kind in FILES for f in root.rglob(kind)]
+        digest = hashlib.sha256()
+        for file in sorted(files):
+            size = file.stat().st_size
+            with file.open("rb") as stream:  # 64 spread samples: reading 60 GB would slow every start
+                for offset in range(0, size, max(SAMPLE, size // 64)):
+                    stream.seek(offset)
+                    digest.update(stream.read(SAMPLE))
+        return digest.hexdigest()
+
+    def download(self) -> Path:
+        """The local folder or file, fetched with progress bars if need be."""
+        if self.local:
+            return Path(self.model)
+        from huggingface_hub import snapshot_download
+
+        with self._hub() as (repo, file):
+            patterns = [file, f"{file}.json"] if file else FILES
+            return Path(snapshot_download(repo, revision=self.revision, allow_patterns=patterns)) / file
+
+    def _config_path(self) -> Path:
+        if self.local:
+            return Path(f"{self.model}.json") if Path(self.model).is_file() else Path(self.model, "config.json")
+        from huggingface_hub import hf_hub_download
+
+        with self._hub() as (repo, file):
+            return Path(hf_hub_download(repo, f"{file}.json" if file else "config.json", revision=self.revision))
+
+    @contextmanager
+    def _hub(self) -> Iterator[tuple[str, str]]:
+        from huggingface_hub.errors import EntryNotFoundError
+
+        parts = self.model.split("/")
+        if len(parts) < 2 or parts[0] in ("", ".", ".."):
+            raise SetupError(f"{self.model!r} is not a preset, a file, a folder or a hub id such as owner/name")
+        try:
+            yield "/".join(parts[:2]), "/".join(parts[2:])
+        except (OSError, ValueError, EntryNotFoundError) as error:
+            raise SetupError(f"{self.model!r} is not on this disk, and the hub did not give it: {error}") from None

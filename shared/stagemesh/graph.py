@@ -1,0 +1,128 @@
+"""Pipelines as data, and the choice of stages for one request. No I/O."""
+
+import re
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from msgspec import Struct, field
+
+from stagemesh.errors import RequestError
+from stagemesh.messages import INPUT, Modality, Params, Step, Task
+
+
+class StageSpec(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    worker: str
+    cls: str = field(name="class")
+    model: str | None = None
+    revision: str | None = None
+    inputs: list[str] = field(default_factory=lambda: [INPUT])
+    output: Modality | None = None
+    process: str | None = None  # `serve` runs the stages that share this label in one process
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class Pipeline(Struct, forbid_unknown_fields=True):
+    """A checked DAG, with `stages` in an order in which each follows its inputs."""
+
+    name: str
+    stages: dict[str, StageSpec]
+
+    def __post_init__(self) -> None:
+        for name, stage in self.stages.items():
+            # Names become parts of NATS subjects.
+            if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name, re.ASCII) or name == INPUT:
+                raise ValueError(f"{name!r} cannot name a stage: use letters, digits, - and _, and not {INPUT!r}")
+            if not stage.inputs:
+                raise ValueError(f"stage {name!r} has no inputs")
+            for source in stage.inputs:
+                if source != INPUT and source not in self.stages:
+                    raise ValueError(f"stage {name!r} reads {source!r}, which is not a stage")
+        try:
+            order = list(TopologicalSorter({name: stage.inputs for name, stage in self.stages.items()}).static_order())
+        except CycleError as error:
+            raise ValueError(f"stages form a cycle: {' -> '.join(error.args[1])}") from None
+        self.stages = {name: self.stages[name] for name in order if name != INPUT}
+        outputs = [stage.output for stage in self.stages.values() if stage.output]
+        if not outputs or len(set(outputs)) < len(outputs):
+            raise ValueError("at least one stage must have an `output`, and no two the same")
+        read = {source for stage in self.stages.values() for source in stage.inputs}
+        for name, stage in self.stages.items():
+            if not stage.output and name not in read:
+                raise ValueError(f"stage {name!r} has no `output` and no stage reads it")
+
+
+class Description(Struct, frozen=True):
+    """What a loaded stage can do. A request passes by a stage that has no part in it."""
+
+    tasks: tuple[Task, ...]
+    accepts: tuple[Modality, ...] = ()  # the client's media that it understands
+    only_with: Modality | None = None  # it runs only if the client sent this
+    parameters: tuple[str, ...] = ()  # the fields of Params that it honours
+    voices: tuple[str, ...] = ()
+    sample_rate: int | None = None  # of the audio that it accepts
+    context_length: int | None = None
+
+
+class Node(Struct):
+    inputs: list[str]
+    output: Modality | None
+    description: Description
+
+
+class Plan(Struct):
+    steps: dict[str, Step]
+    outputs: dict[Modality, str]  # the stage whose log holds each modality
+
+
+class Model(Struct):
+    """A pipeline as its workers have published it, `nodes` in graph order."""
+
+    name: str
+    fingerprint: str
+    created: float
+    nodes: dict[str, Node]
+
+    @property
+    def voices(self) -> list[str]:
+        return list(dict.fromkeys(voice for node in self.nodes.values() for voice in node.description.voices))
+
+    @property
+    def sample_rate(self) -> int:
+        return next((rate for node in self.nodes.values() if (rate := node.description.sample_rate)), 16000)
+
+    def plan(self, task: Task, media: set[Modality], wanted: list[Modality], params: dict[str, Any]) -> Plan:
+        """Picks the stages that turn `media` into `wanted`, and gives each parameter to one that honours it."""
+        able = {
+            name: node
+            for name, node in self.nodes.items()
+            if task in node.description.tasks and node.description.only_with in (None, *media)
+        }
+        outputs = {node.output: name for name, node in able.items() if node.output and node.output in wanted}
+        for modality in wanted:
+            if modality not in outputs:
+                param = "modalities" if task == "chat" and modality != "text" else "model"
+                raise RequestError(f"Model {self.name!r} gives no {modality} for {task} requests.", param)
+
+        sources: dict[str, list[str]] = {INPUT: [INPUT]}  # what a reader of each stage really reads
+        steps = {}
+        for name, node in self.nodes.items():
+            inputs = list(dict.fromkeys(source for edge in node.inputs for source in sources[edge]))
+            sources[name] = [name] if name in able else inputs
+            steps[name] = Step(inputs, Params(), bulk=node.output == "audio")
+        needed = set(outputs.values())
+        for name in reversed(steps):
+            if name in needed:
+                needed.update(steps[name].inputs)
+        steps = {name: step for name, step in steps.items() if name in needed}
+
+        for modality in sorted(media):
+            if not any(modality in able[name].description.accepts for name in steps):
+                raise RequestError(f"Model {self.name!r} does not accept {modality} input.", "messages")
+        # In a chain of language models, `max_tokens` and the like are meant for the one whose text the client reads.
+        ranked = [*outputs.values(), *reversed(steps)]
+        for key, value in params.items():
+            owner = next((name for name in ranked if key in able[name].description.parameters), None)
+            if owner is None:
+                raise RequestError(f"Model {self.name!r} does not support `{key}`.", key, code="unsupported_parameter")
+            setattr(steps[owner].params, key, value)
+        return Plan(steps, outputs)

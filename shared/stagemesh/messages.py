@@ -1,0 +1,187 @@
+"""Everything that crosses a process boundary: the request, and the chunks that stages exchange."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from stagemesh.errors import RequestError
+
+Task = Literal["chat", "completion", "speech", "transcription"]
+Modality = Literal["text", "audio", "image", "video", "transcript"]
+
+Tensor: TypeAlias = Any
+"""A numpy array or a torch tensor. A reader gets the kind that the writer sent, and must not write to it."""
+
+INPUT = "input"
+"""The name of the log that holds what the client sent. It feeds the first stages of a graph."""
+
+
+class Params(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """What a client may ask of a stage. None leaves the choice to the stage."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: list[str] | None = None
+    ignore_eos: bool | None = None
+    logprobs: int | None = None  # how many alternatives to list beside each token's own
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: dict[str, Any] | None = None
+    voice: str | None = None
+    instructions: str | None = None
+    language: str | None = None
+    prompt: str | None = None  # text that precedes a recording
+    timestamps: bool | None = None
+
+
+class Step(Struct):
+    """One stage's part in one request."""
+
+    inputs: list[str]
+    params: Params
+    bulk: bool = False  # its log holds audio, and lives in the stream for that
+
+
+class Request(Struct):
+    id: str
+    fingerprint: str  # names the pipeline and its weights, and so the queues
+    task: Task
+    steps: dict[str, Step]  # only the stages that this request needs
+    seed: int
+    deadline: float  # Unix time
+
+    def readers_of(self, source: str) -> list[str]:
+        return [name for name, step in self.steps.items() if source in step.inputs]
+
+
+CHUNK_TYPES: dict[str, type["Chunk"]] = {}
+
+
+class Chunk(Struct, omit_defaults=True):
+    """One item of a stage's output. A subclass may be declared anywhere; its name identifies it on the wire."""
+
+    def __init_subclass__(cls) -> None:
+        if CHUNK_TYPES.setdefault(cls.__name__, cls) is not cls:
+            raise TypeError(f"another chunk type is already named {cls.__name__}")
+
+
+class Audio(Chunk):
+    samples: Tensor  # float32 [n], mono
+    rate: int
+
+
+class Image(Chunk):
+    pixels: Tensor  # uint8 [height, width, 3]
+    low_detail: bool = False
+
+
+class Video(Chunk):
+    frames: list[Tensor]  # each uint8 [height, width, 3], evenly spaced
+
+
+class Part(Struct, omit_defaults=True):
+    """A piece of a message. Exactly one field is set."""
+
+    text: str | None = None
+    audio: Audio | None = None
+    image: Image | None = None
+    video: Video | None = None
+
+
+class Message(Struct, omit_defaults=True):
+    role: str
+    parts: list[Part]
+    name: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+
+
+class Conversation(Chunk):
+    messages: list[Message]
+
+
+class Prompt(Chunk):
+    """A completion's prompt, which no chat template wraps. Exactly one field is set."""
+
+    text: str | None = None
+    ids: list[int] | None = None
+    embeds: Tensor = None  # float32 [tokens, hidden]
+
+
+class Logprob(Struct, array_like=True):
+    token: bytes
+    logprob: float
+
+
+class ToolCall(Struct, omit_defaults=True):
+    """A piece of a call. The first piece of each index has the id and the name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+class Text(Chunk):
+    """From a language model, one chunk is one token; `text` is empty while a character or stop string is undecided."""
+
+    text: str
+    token: int | None = None
+    logprobs: list[Logprob] | None = None  # the token's own, then the likeliest
+    calls: list[ToolCall] | None = None
+    finish: Literal["stop", "length", "tool_calls"] | None = None
+
+
+class Segment(Struct):
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+
+
+class Transcript(Chunk):
+    """What was said in one window of a recording."""
+
+    start: float
+    language: str | None  # None until speech is heard
+    segments: list[Segment]
+    logprobs: list[Logprob]
+    no_speech_prob: float
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments)
+
+
+class Usage(Chunk):
+    """Tokens read and written. A log's usage is the sum of these chunks."""
+
+    input_tokens: int
+    output_tokens: int
+
+
+class End(Struct, omit_defaults=True):
+    """The last word of a log."""
+
+    outcome: Literal["done", "error", "cancelled"]
+    message: str = ""
+    param: str | None = None
+    status: int = 500
+    code: str | None = None
+
+    @classmethod
+    def of(cls, error: RequestError) -> "End":
+        return cls("error", error.message[:2000], error.param, error.status, error.code)
+
+    def check(self) -> None:
+        if self.outcome == "error":
+            raise RequestError(self.message, self.param, self.status, self.code)
+        if self.outcome == "cancelled":
+            raise RequestError("The request was cancelled.", status=500, code="cancelled")

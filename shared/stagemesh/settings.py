@@ -1,0 +1,51 @@
+"""Settings. Each is also the environment variable `STAGEMESH_<NAME>`; docs/configuration.md lists them."""
+
+from ipaddress import IPv4Network, IPv6Network, ip_address
+from pathlib import Path
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from stagemesh.errors import SetupError
+
+MB = 1 << 20
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="STAGEMESH_", env_ignore_empty=True)
+
+    host: str = "127.0.0.1"
+    port: int = Field(8091, ge=1, le=65535)
+    api_key: str | None = None
+    allow_no_key: bool = False
+    nats_url: str | None = None
+    data_dir: Path = Path.home() / ".local/share/stagemesh"
+
+    request_timeout: float = Field(900, gt=0)
+    replica_timeout: float = Field(120, gt=0)
+    drain_timeout: float = Field(30, ge=0)
+    ack_wait: float = Field(2, gt=0)
+    shm_mb: int = Field(1024, ge=0)
+    log_mb: int = Field(512, ge=8)
+
+    max_body_mb: int = Field(40, ge=1)
+    max_audio_seconds: float = Field(3600, gt=0)
+    max_video_seconds: float = Field(600, gt=0)
+    max_pixels: int = Field(128_000_000, ge=1)
+    video_frames: int = Field(8, ge=1)
+    media_networks: list[IPv4Network | IPv6Network] = []  # private networks that media URLs may reach
+    expected_models: list[str] = []  # /health is 503 until these are served
+
+    def check_exposure(self) -> None:
+        try:
+            loopback = self.host == "localhost" or ip_address(self.host).is_loopback
+        except ValueError:
+            loopback = False
+        if not (loopback or self.api_key or self.allow_no_key):
+            raise SetupError(
+                f"anyone who can reach {self.host} could use it. Give --api-key, or set STAGEMESH_ALLOW_NO_KEY=1"
+            )
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"

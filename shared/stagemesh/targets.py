@@ -1,0 +1,103 @@
+"""Turns the TARGET of a command into a pipeline whose weights are pinned."""
+
+import hashlib
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from stagemesh import plugins
+from stagemesh.checkpoint import Checkpoint
+from stagemesh.errors import SetupError
+from stagemesh.graph import Pipeline
+
+PRESETS = Path(__file__).parent / "presets"
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would silently drop the first of two stages."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        keys = [key.value for key, _ in node.value]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise yaml.MarkedYAMLError(problem=f"{key!r} is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def resolve(target: str, revision: str | None = None) -> Pipeline:
+    preset = PRESETS / f"{target}.yaml"
+    file = preset if target.isidentifier() and preset.exists() else Path(target)
+    if revision and file.exists():
+        raise SetupError(f"--revision is for hub ids, not {target!r}; in a pipeline file, give a stage a `revision`")
+    pipeline = _read(file) if file.suffix.lower() in (".yaml", ".yml") else _recognise(Checkpoint(target, revision))
+    for stage in pipeline.stages.values():
+        if stage.model:
+            checkpoint = Checkpoint(stage.model, stage.revision)
+            if checkpoint.local:
+                stage.model = str(Path(stage.model).absolute())
+            else:
+                stage.revision = checkpoint.identity()
+    return pipeline
+
+
+def _read(file: Path) -> Pipeline:
+    try:
+        pipeline = msgspec.convert(yaml.load(file.read_bytes(), _Loader), Pipeline)
+    except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
+        raise SetupError(f"{file}: {error}") from None
+    for stage in pipeline.stages.values():
+        if stage.model and (beside := file.parent / Path(stage.model).expanduser()).exists():
+            stage.model = str(beside)
+    return pipeline
+
+
+def _recognise(checkpoint: Checkpoint) -> Pipeline:
+    config = checkpoint.config()
+    for family in plugins.load_all("families"):
+        if stages := family(config):
+            for stage in stages.values():
+                stage.model, stage.revision = checkpoint.model, checkpoint.revision
+            path = Path(checkpoint.model).absolute()
+            name = path.name if checkpoint.local or checkpoint.model.count("/") > 1 else checkpoint.model
+            return Pipeline(name.removesuffix(".onnx"), stages)
+    raise SetupError(f"no installed model family recognises {checkpoint.model!r} ({config.get('architectures')})")
+
+
+def fingerprint(pipeline: Pipeline) -> str:
+    """Changes with the name, the graph and the weights. Options may differ between replicas, so they do not count."""
+    stages = [
+        (name, s.worker, s.cls, s.inputs, s.output, s.model and Checkpoint(s.model, s.revision).identity())
+        for name, s in sorted(pipeline.stages.items())
+    ]
+    return hashlib.sha256(msgspec.json.encode([pipeline.name, stages])).hexdigest()[:16]
+
+
+def find_stage(pipelines: Sequence[Pipeline], reference: str) -> tuple[Pipeline, str]:
+    """Looks up STAGE or PIPELINE/STAGE."""
+    every = {f"{pipeline.name}/{name}": (pipeline, name) for pipeline in pipelines for name in pipeline.stages}
+    matches = [full for full, (_, name) in every.items() if reference in (full, name)]
+    if len(matches) != 1:
+        problem = "is ambiguous" if matches else "is not a stage"
+        raise SetupError(f"{reference!r} {problem}; use one of: {', '.join(matches or every)}")
+    return every[matches[0]]
+
+
+def override(pipelines: Sequence[Pipeline], assignments: Sequence[str]) -> None:
+    """Applies each STAGE.OPTION=VALUE, where OPTION may be dotted and VALUE is YAML."""
+    for assignment in assignments:
+        path, equals, value = assignment.partition("=")
+        prefix, slash, rest = path.rpartition("/")
+        stage, *keys = rest.split(".")
+        if not equals or not keys:
+            raise SetupError(f"--set takes STAGE.OPTION=VALUE, not {assignment!r}")
+        pipeline, name = find_stage(pipelines, prefix + slash + stage)
+        options = pipeline.stages[name].options
+        try:
+            for key in keys[:-1]:
+                options = options.setdefault(key, {})
+            options[keys[-1]] = yaml.safe_load(value)
+        except (yaml.YAMLError, TypeError, AttributeError) as error:
+            raise SetupError(f"--set {assignment}: {error}") from None

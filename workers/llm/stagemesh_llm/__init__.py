@@ -1,0 +1,1 @@
+"""Autoregressive stages, on vLLM or on the native engine."""

@@ -1,0 +1,1 @@
+"""A small continuous-batching engine on torch."""

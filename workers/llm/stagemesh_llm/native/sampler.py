@@ -1,0 +1,104 @@
+"""Chooses tokens. The noise is a hash of (seed, position), so batching and resuming cannot change a sample.
+
+It is the Gumbel-max method in two rounds, a block of the vocabulary and then a token in it. That is an exact sample
+from a few hundred random numbers. Unlike inverting a cumulative sum, rounding changes it only on a near-tie.
+"""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stagemesh.messages import Params
+from stagemesh_llm.engine import Sequence, Token
+
+BLOCK = 256
+LIKELY = 64  # top-p nearly always ends within this many tokens, which saves a sort
+
+
+def _mix(x: Any) -> Any:
+    """SplitMix64's finaliser."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)
+
+
+def exponential_noise(seeds: list[int], positions: list[int], count: int) -> Tensor:
+    keys = _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64))
+    bits = _mix(keys[:, None] + np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    return torch.from_numpy(-np.log(((bits >> 12) + 0.5) * 2.0**-52).astype(np.float32))
+
+
+def draw(probs: Tensor, seeds: list[int], positions: list[int]) -> Tensor:
+    """One index for each row of `probs`, which need not sum to one."""
+    blocks = F.pad(probs, (0, -probs.shape[1] % BLOCK)) if probs.shape[1] % BLOCK else probs
+    blocks = blocks.view(len(probs), -1, BLOCK)
+    noise = exponential_noise(seeds, positions, blocks.shape[1] + BLOCK).to(probs.device)
+    block = (blocks.sum(-1) / noise[:, BLOCK:]).argmax(-1)
+    return block * BLOCK + (blocks[torch.arange(len(probs)), block] / noise[:, :BLOCK]).argmax(-1)
+
+
+def _adjust(row: Tensor, sequence: Sequence) -> None:
+    """The bias, and then the penalties, in vLLM's order."""
+    params = sequence.params
+    if params.logit_bias:
+        row[list(params.logit_bias)] += row.new_tensor(list(params.logit_bias.values()))
+    if (penalty := params.repetition_penalty or 1) != 1:
+        seen = list({*(sequence.input.ids if sequence.input.embeds is None else ()), *sequence.output})
+        row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+    if (params.frequency_penalty or params.presence_penalty) and (counts := Counter(sequence.output)):
+        times = row.new_tensor(list(counts.values()))
+        row[list(counts)] -= times * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
+
+
+def truncate(probs: Tensor, params: Params) -> None:
+    """Zeroes what top-k and then top-p leave out of one row."""
+    top_k = params.top_k if params.top_k and 0 < params.top_k < len(probs) else None
+    top_p = 1 if params.top_p is None else params.top_p
+    if top_k is None and top_p == 1:
+        return
+    for count in (top_k,) if top_k else (LIKELY, LIKELY * 32, len(probs)):
+        top = probs.topk(min(count, len(probs))).values
+        mass = top.cumsum(0)
+        wanted = top_p * (float(mass[-1]) if top_k else 1)
+        if mass[-1] >= wanted:
+            break
+    floor = top[min(int(torch.searchsorted(mass, wanted)), len(top) - 1)]
+    probs.mul_(probs >= floor)
+
+
+def _temperature(params: Params) -> float:
+    return 1 if params.temperature is None else params.temperature
+
+
+def _argmax(logits: Tensor) -> list[int]:
+    # numpy's is vectorised, and ten times as fast as torch's on a CPU.
+    best: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
+    return best
+
+
+def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
+    logits = logits.float()
+    raw = {i: logits[i].log_softmax(-1) for i, sequence in enumerate(sequences) if sequence.params.logprobs is not None}
+    for row, sequence in zip(logits, sequences, strict=True):
+        _adjust(row, sequence)
+    ids = _argmax(logits)
+    if rows := [i for i, sequence in enumerate(sequences) if _temperature(sequence.params) > 1e-5]:
+        warm = [sequences[i] for i in rows]
+        scale = logits.new_tensor([[1 / _temperature(sequence.params)] for sequence in warm])
+        probs = (logits if len(rows) == len(logits) else logits[rows]).mul_(scale).softmax(-1)
+        for row, sequence in zip(probs, warm, strict=True):
+            truncate(row, sequence.params)
+        drawn = draw(probs, [sequence.job.seed for sequence in warm], [len(sequence.output) for sequence in warm])
+        for i, token in zip(rows, drawn.tolist(), strict=True):
+            ids[i] = token
+    tokens = [Token(token, None) for token in ids]
+    for i, logprobs in raw.items():
+        top = logprobs.topk(sequences[i].params.logprobs or 0)
+        pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        tokens[i] = Token(ids[i], [(ids[i], float(logprobs[ids[i]])), *pairs])
+    return tokens

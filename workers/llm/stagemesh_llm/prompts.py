@@ -1,0 +1,111 @@
+"""From a conversation or a prompt to what the model reads, by the checkpoint's own template and processor."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import PIL.Image
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+
+from stagemesh.errors import RequestError
+from stagemesh.messages import Message, Params, Prompt
+from stagemesh_llm.engine import Engine, Input
+
+
+def too_long(tokens: object, engine: Engine, param: str, extra: str = "") -> RequestError:
+    message = f"The prompt has {tokens} tokens{extra}, and the model's context holds {engine.context_length}."
+    return RequestError(message, param, code="context_length_exceeded")
+
+
+class Prompter:
+    def __init__(self, path: Path, engine: Engine, template: str | None, variables: dict[str, Any]) -> None:
+        self._engine, self._variables = engine, variables
+        self.config = AutoConfig.from_pretrained(path)
+        self.processor = AutoProcessor.from_pretrained(path) if "vision_config" in self.config.sub_configs else None
+        self.tokenizer = self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(path)
+        templates = template or (self.processor and self.processor.chat_template) or self.tokenizer.chat_template or ""
+        self._templates: dict[str, str] = templates if isinstance(templates, dict) else {"default": templates}
+        self._most_characters = engine.context_length * max(map(len, self.tokenizer.get_vocab()))
+
+    def template(self, params: Params) -> str:
+        return (params.tools and self._templates.get("tool_use")) or self._templates["default"]
+
+    def _check_size(self, characters: int, param: str) -> None:
+        """Tokenizing megabytes would stall every other request, only to refuse this one."""
+        if characters > self._most_characters:
+            raise too_long(f"more than {self._engine.context_length}", self._engine, param)
+
+    def plain(self, prompt: Prompt) -> Input:
+        if prompt.embeds is not None:
+            if prompt.embeds.shape[1] != (hidden := self.config.get_text_config().hidden_size):
+                message = f"`prompt_embeds` has rows of {prompt.embeds.shape[1]}, and the model needs {hidden}."
+                raise RequestError(message, "prompt_embeds")
+            return Input([0] * len(prompt.embeds), embeds=prompt.embeds)
+        self._check_size(len(prompt.text or ""), "prompt")
+        ids = self.tokenizer.encode(prompt.text, verbose=False) if prompt.text is not None else prompt.ids
+        if not ids:
+            raise RequestError("`prompt` is empty.", "prompt")
+        self._engine.check_ids(ids, "prompt")
+        return Input(ids)
+
+    def chat(self, messages: list[Message], params: Params) -> Input:
+        template = self.template(params)
+        if any(message.tool_calls for message in messages) and "tool_calls" not in template:
+            raise RequestError("This model's chat template has no place for `tool_calls`.", "messages")
+        size = sum(1 + sum(len(part.text or "") for part in m.parts) + len(str(m.tool_calls or "")) for m in messages)
+        self._check_size(size + len(str(params.tools or "")), "messages")
+        turns = [self._turn(message) for message in messages]
+        images = [part["image"] for turn in turns if self.processor for part in turn["content"] if "image" in part]
+        # Sanitising keeps a user's "<|im_end|>" as text, so that it cannot open a turn of another role.
+        render = self._variables | {
+            "chat_template": template, "tools": params.tools, "add_generation_prompt": True, "tokenize": True,
+            "return_dict": True, "sanitize_control_tokens": True,
+        }  # fmt: skip
+        options = self._image_options(messages) if images else {}
+        try:
+            if images and self.processor and not self._engine.takes_raw_media:
+                media = dict(
+                    self.processor.apply_chat_template(turns, **render, return_tensors="pt", processor_kwargs=options)
+                )
+                del media["attention_mask"]
+                return Input(media.pop("input_ids")[0].tolist(), media=media)
+            ids = self.tokenizer.apply_chat_template(turns, **render, tokenizer_kwargs={"verbose": False})["input_ids"]
+        except (jinja2.TemplateError, ValueError) as error:
+            raise RequestError(
+                f"The model's template or processor refuses these messages: {error}", "messages"
+            ) from None
+        return Input(
+            ids, media={"multi_modal_data": {"image": images}, "mm_processor_kwargs": options} if images else {}
+        )
+
+    def _image_options(self, messages: list[Message]) -> dict[str, Any]:
+        """A processor that cuts each picture into tiles would spend a thousand tokens on each frame of a video."""
+        parts = [part for message in messages for part in message.parts]
+        detailed = any(part.image and not part.image.low_detail for part in parts) and not any(p.video for p in parts)
+        splits = self.processor and getattr(self.processor.image_processor, "do_image_splitting", False)
+        return {"do_image_splitting": False} if splits and not detailed else {}
+
+    def _turn(self, message: Message) -> dict[str, Any]:
+        turn: dict[str, Any] = {"role": message.role, "content": "\n".join(part.text or "" for part in message.parts)}
+        if self.processor:
+            turn["content"] = []
+            for part in message.parts:
+                frames = part.video.frames if part.video else [part.image.pixels] if part.image else []
+                pictures = [{"type": "image", "image": PIL.Image.fromarray(frame)} for frame in frames]
+                turn["content"] += pictures or [{"type": "text", "text": part.text or ""}]
+            turn["content"] = turn["content"] or [{"type": "text", "text": ""}]
+        turn |= {key: value for key in ("name", "tool_call_id") if (value := getattr(message, key))}
+        if message.tool_calls:
+            turn["tool_calls"] = [
+                {**call, "function": _with_parsed_arguments(call["function"])} for call in message.tool_calls
+            ]
+        return turn
+
+
+def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    """Templates expect an object, where OpenAI's API has JSON text."""
+    try:
+        return {**function, "arguments": json.loads(function["arguments"] or "{}")}
+    except (ValueError, RecursionError):
+        raise RequestError("The `arguments` of a tool call are not valid JSON.", "messages") from None

@@ -1,0 +1,167 @@
+"""Stock vLLM behind the engine interface. `AsyncLLM` has an event loop of its own, on a thread of its own."""
+
+import asyncio
+import os
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork would copy the worker's threads and sockets
+
+import msgspec
+import torch
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from stagemesh.checkpoint import Checkpoint
+from stagemesh.errors import EngineDead, RequestError, SetupError
+from stagemesh.messages import Params
+from stagemesh_llm.engine import Engine, EngineOptions, Sequence, Structure, Token
+from stagemesh_llm.vllm_replay import FORCED, Replay
+from stagemesh_llm.vllm_tools import VllmStructure, parser_class
+
+_PASSED_ON = (
+    "temperature",
+    "top_k",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "logprobs",
+)
+
+
+def engine_args(path: Path, options: EngineOptions) -> Any:
+    given = options.vllm or {}
+    arguments = {
+        "model": str(path), "dtype": options.dtype, "max_num_seqs": options.slots, "enable_lora": bool(options.lora),
+        "enable_prompt_embeds": not (path / "preprocessor_config.json").exists(),
+        "generation_config": "vllm",  # the stage applies the checkpoint's defaults, the same on both engines
+        "disable_log_stats": True, "use_tqdm_on_load": False,
+        **given, "logits_processors": [f"{Replay.__module__}:Replay", *given.get("logits_processors", ())],
+    }  # fmt: skip
+    if given.get("nnodes", 1) == 1 and given.get("distributed_executor_backend") != "ray":
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # else it listens on the machine's outward address
+    try:
+        return AsyncEngineArgs(**arguments)
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"option `vllm`: {error}") from None
+
+
+class VllmEngine(Engine):
+    parameters = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
+    takes_raw_media = True
+
+    def __init__(self, path: Path, options: EngineOptions, wake: Callable[[], None]) -> None:
+        arguments, self._wake, self._parser = engine_args(path, options), wake, options.tool_parser
+        self._lora = options.lora and LoRARequest("stage", 1, str(Checkpoint(options.lora).download()))
+        self._running: dict[Sequence, Future[None]] = {}
+        self._events: deque[tuple[Sequence, Token | Exception]] = deque()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
+
+        async def start() -> Any:
+            return AsyncLLM.from_engine_args(arguments)
+
+        self._llm = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+        self._config = self._llm.model_config
+        self.context_length, self.vocab_size = self._config.max_model_len, self._config.get_vocab_size()
+        if self._parser:
+            parser_class(self._parser)
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    def structure(self, params: Params, template: str) -> Structure | None:
+        if not params.tools and not params.response_format:
+            return None
+        return VllmStructure(params, template, self._parser, self._llm.get_tokenizer())
+
+    def submit(self, sequence: Sequence) -> None:
+        # A resume prefills the delivered tokens as part of the prompt. A grammar and these penalties would then not
+        # count them as output, so in those cases they are decoded again, forced to be what they were.
+        params, delivered = sequence.params, list(sequence.output)
+        stateful = sequence.structure or params.frequency_penalty or params.presence_penalty
+        forced, prefilled = (delivered, []) if stateful or sequence.input.embeds is not None else ([], delivered)
+        settings = {
+            key: value
+            for key, value in msgspec.structs.asdict(params).items()
+            if key in _PASSED_ON and value is not None
+        }
+        try:
+            sampling = SamplingParams(
+                **settings, top_p=max(1e-9, 1 if params.top_p is None else params.top_p), seed=sequence.job.seed,
+                max_tokens=sequence.max_tokens - len(prefilled), stop_token_ids=list(sequence.end_tokens),
+                ignore_eos=not sequence.end_tokens, structured_outputs=sequence.structure and sequence.structure.grammar,
+                extra_args={FORCED: forced} if forced else None, detokenize=False, output_kind=RequestOutputKind.DELTA,
+            )  # fmt: skip
+        except (ValueError, VLLMValidationError) as error:
+            raise RequestError(str(error)) from None
+        generation = self._generate(sequence, self._prompt(sequence, prefilled), sampling, len(prefilled), len(forced))
+        self._running[sequence] = asyncio.run_coroutine_threadsafe(generation, self._loop)
+
+    def _prompt(self, sequence: Sequence, prefilled: list[int]) -> dict[str, Any]:
+        given = sequence.input
+        if given.embeds is not None:
+            if not self._config.enable_prompt_embeds:
+                raise RequestError("This stage's vLLM engine does not have `enable_prompt_embeds`.", "prompt_embeds")
+            return {"prompt_embeds": torch.tensor(given.embeds, dtype=self._config.dtype)}
+        tokens = {"prompt_token_ids": given.ids + prefilled, **given.media}
+        if not given.recording:
+            return tokens
+        audio = {"audio": (given.recording.samples.copy(), given.recording.rate)}
+        return {"encoder_prompt": {"prompt": "", "multi_modal_data": audio}, "decoder_prompt": tokens}
+
+    async def _generate(
+        self, sequence: Sequence, prompt: dict[str, Any], sampling: Any, prefilled: int, forced: int
+    ) -> None:
+        outcome: Exception = RuntimeError("vLLM ended the sequence early")  # not seen if it has ended by our count
+        try:
+            async for result in self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=self._lora):
+                if not sequence.prompt_tokens:
+                    sequence.prompt_tokens = len(result.prompt_token_ids or sequence.input.ids) - prefilled
+                (output,) = result.outputs
+                for i, token in enumerate(output.token_ids):
+                    if (forced := forced - 1) < 0:
+                        logprobs = output.logprobs and _pairs(token, output.logprobs[i], sampling.logprobs)
+                        self._events.append((sequence, Token(token, logprobs)))
+                self._wake()
+        except (ValueError, VLLMValidationError) as error:
+            outcome = RequestError(str(error), getattr(error, "parameter", None))
+        except Exception as error:
+            outcome = error
+        self._events.append((sequence, outcome))
+        self._wake()
+
+    def abort(self, sequence: Sequence) -> None:
+        if generation := self._running.pop(sequence, None):
+            generation.cancel()
+
+    def step(self) -> bool:
+        if self._llm.errored:
+            raise EngineDead("vLLM's engine process has died")
+        while self._events:
+            sequence, event = self._events.popleft()
+            if sequence in self._running and not sequence.job.ended:
+                with sequence.job.guard():
+                    if isinstance(event, Exception):
+                        raise EngineDead("vLLM's engine process has died") if self._llm.errored else event
+                    sequence.output.append(event.id)
+                    if self.finish_reason(sequence):
+                        self.abort(sequence)
+                    sequence.on_token(event)
+        return False
+
+
+def _pairs(token: int, logprobs: dict[int, Any], count: int) -> list[tuple[int, float]]:
+    ranked = sorted(((other, entry.logprob) for other, entry in logprobs.items()), key=lambda pair: -pair[1])
+    return [(token, logprobs[token].logprob), *ranked[:count]]
