@@ -9,9 +9,12 @@ import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
+
+from stagemesh.local import broker as local_broker
 
 STAGEMESH = [sys.executable, "-m", "stagemesh"]
 
@@ -48,6 +51,17 @@ def serve(*arguments):
         port = free_port()
         with running([*STAGEMESH, "serve", *arguments, "--port", str(port), "--data-dir", data], port) as (_, url):
             yield url
+
+
+@contextmanager
+def broker():
+    with tempfile.TemporaryDirectory() as data:
+        command, url = local_broker.configure(local_broker.claim(Path(data)))
+        with subprocess.Popen(command) as process:
+            try:
+                yield url
+            finally:
+                process.terminate()
 
 
 def timed(function, *arguments, **keywords):

@@ -1,19 +1,29 @@
 """Milliseconds for a tensor to go from one stage to the next, against vLLM-Omni's shared-memory connector.
 
-Ours is from a stage's emit to the next stage's receipt, in another process, with the log entry stored on the way.
-The peer's is its `put` and `get` back to back in one process, so it pays for no polling and no wake-up.
+Both connectors are timed from the producer's call to the consumer holding the tensor. Ours crosses two processes and
+stores a log entry on the way. The peer's `put` and `get` run back to back in one process, with no polling and no
+wake-up. The last column is ours inside real workers, from one stage's thread to the next one's.
 """
 
 import argparse
+import asyncio
 import json
+import multiprocessing
 import statistics
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
+import uvloop
 from openai import OpenAI
+from stagemesh_test_plugin.toys import Blob, blob
 
-from common import serve, show
+from common import broker, serve, show
+from stagemesh.bus.connection import Bus
+from stagemesh.bus.logs import Reader, Writer
+from stagemesh.messages import End, Request
+from stagemesh.settings import Settings
 
 SIZES = {"4 KB": (4 << 10, 200), "64 KB": (64 << 10, 100), "1 MB": (1 << 20, 50), "64 MB": (64 << 20, 5)}
 PIPELINE = """
@@ -47,7 +57,7 @@ def pause(size):
     return 0.002 if size <= 1 << 20 else 0.05
 
 
-def ours(size, count):
+def between_workers(size, count):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "hop.yaml")
         file.write_text(PIPELINE % pause(size))
@@ -59,6 +69,50 @@ def ours(size, count):
     return [tuple(map(float, pair.split(","))) for pair in reply.choices[0].message.content.split()[1:]]
 
 
+def rounds():
+    return [
+        (Request(f"r{i}-{size}", "", "chat", {}, 0, 0), size, count) for size, count in SIZES.values() for i in (0, 1)
+    ]
+
+
+async def produce(url):
+    bus = await Bus.connect(Settings(nats_url=url))
+    for request, size, count in rounds():
+        writer = Writer(bus, request, "send")
+        writing = asyncio.create_task(writer.run())
+        for index in range(count + 1):
+            data = blob(0, index, size)
+            await asyncio.sleep(pause(size))
+            writer.append((index, Blob(data, time.monotonic())))
+            await writer.flushed()
+        await asyncio.sleep(0.2)
+        writer.append(End("done"))
+        await writing
+        bus.pool.release(request.id)
+    await bus.close()
+
+
+def producer(url):
+    uvloop.run(produce(url))
+
+
+async def consume(url):
+    bus, results = await Bus.connect(Settings(nats_url=url)), []
+    process = multiprocessing.get_context("spawn").Process(target=producer, args=(url,))
+    process.start()
+    for request, _, _ in rounds():
+        results.append([])
+        async with Reader(bus, request, "send") as reader:
+            while chunks := await reader.read():
+                for chunk in chunks:
+                    arrived = time.monotonic()
+                    chunk.data.max()
+                    results[-1].append((arrived - chunk.sent, time.monotonic() - chunk.sent))
+    await bus.close()
+    process.join()
+    return [times[1:] for times in results[1::2]]  # the second round of each size finds the pool's pages in memory
+
+
 def medians(times):
     return [1000 * statistics.median(column) for column in zip(*times, strict=True)]
 
@@ -67,7 +121,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-omni", metavar="VENV", help="an environment that has vllm-omni")
     args = parser.parse_args()
-    rows = [[name, *medians(ours(*size))] for name, size in SIZES.items()]
+    with broker() as url:
+        rows = [[name, *medians(times)] for name, times in zip(SIZES, uvloop.run(consume(url)), strict=True)]
     columns = ["ms", "ours", "and read once"]
     if args.vllm_omni:
         plan = json.dumps([(size, count, pause(size)) for size, count in SIZES.values()])
@@ -76,7 +131,9 @@ def main():
         for row, times in zip(rows, json.loads(output.splitlines()[-1]), strict=True):
             hop, read = medians(times)
             row += [hop, read, hop / row[1], read / row[2]]
-    show(columns, rows)
+    for row, size in zip(rows, SIZES.values(), strict=True):
+        row.append(medians(between_workers(*size))[0])
+    show([*columns, "ours, stage to stage"], rows)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,10 @@ def workload(args, repeat):
 
 def median_rate(args, rate):
     """The first round warms up, and each round has new prompts."""
-    return [statistics.median([rate(workload(args, f"{n}/{i}"), n) for i in range(args.rounds + 1)][1:]) for n in args.streams]
+    return [
+        statistics.median([rate(workload(args, f"{n}/{i}"), n) for i in range(args.rounds + 1)][1:])
+        for n in args.streams
+    ]
 
 
 def through_http(args, url):
@@ -38,13 +41,17 @@ def in_transformers(args, method):
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=args.dtype)
     config = GenerationConfig(max_new_tokens=args.output_tokens, do_sample=False, eos_token_id=-1, pad_token_id=2)
 
+    # Left to size its buffers from the machine's memory, `generate_batch` is several times slower.
+    pages = max(args.streams) * -(-(args.input_tokens + args.output_tokens) // 32)
+    batching = ContinuousBatchingConfig(page_size=32, num_blocks=pages + 16, max_batch_tokens=256)
+
     def rate(work, streams):
         prompts = [work.request(number)[1]["json"]["prompt"] for number in range(streams)]
         if method == "generate":
             ids = torch.tensor(prompts)
             seconds = timed(model.generate, ids, config, attention_mask=torch.ones_like(ids))
         else:
-            seconds = timed(model.generate_batch, prompts, config, ContinuousBatchingConfig(), persistent_manager=True)
+            seconds = timed(model.generate_batch, prompts, config, batching)
         return streams * args.output_tokens / seconds
 
     return median_rate(args, rate)
@@ -65,7 +72,8 @@ def main():
         rows = {"stagemesh, HTTP": through_http(args, url)}
     if args.vllm_cpu:
         port = free_port()
-        command = [f"{args.vllm_cpu}/bin/vllm", "serve", MODEL, "--dtype", args.dtype, "--host", "127.0.0.1", "--port", str(port)]
+        command = [f"{args.vllm_cpu}/bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL]
+        command += ["--dtype", args.dtype, "--host", "127.0.0.1", "--port", str(port)]
         env = {
             "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo",
             "VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",  # by default it leaves a core idle
@@ -76,7 +84,10 @@ def main():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             rows[f"transformers {method}"] = pool.submit(in_transformers, args, method).result()
     ours = rows["stagemesh, HTTP"]
-    cells = [[name, *(f"{rate:.1f} ({mine / rate:.2f}x)" for rate, mine in zip(rates, ours, strict=True))] for name, rates in rows.items()]
+    cells = [
+        [name, *(f"{rate:.1f} ({mine / rate:.2f}x)" for rate, mine in zip(rates, ours, strict=True))]
+        for name, rates in rows.items()
+    ]
     show(["tokens/s (our lead) at streams:", *args.streams], cells)
 
 

@@ -14,7 +14,6 @@ from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import parse
 
 
-
 async def create(request: Request) -> Response:
     mesh, body = Mesh.of(request), parse(CompletionBody, await request.body())
     model, prompts = mesh.model(body.model), await _prompts(body)

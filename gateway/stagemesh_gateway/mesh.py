@@ -12,7 +12,7 @@ from nats.js.errors import NotFoundError
 from nats.js.kv import KeyValue
 from starlette.requests import Request
 
-from stagemesh.bus.connection import persist
+from stagemesh.bus.calls import persist
 from stagemesh.client import Call, Client, Event
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Plan

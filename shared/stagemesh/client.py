@@ -11,7 +11,8 @@ from functools import partial
 from nats.js.errors import APIError
 
 from stagemesh.bus import jobs, wire
-from stagemesh.bus.connection import Bus, persist
+from stagemesh.bus.calls import persist
+from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import CLOSED, Reader, Writer
 from stagemesh.bus.registry import Registry, unserved
 from stagemesh.errors import RequestError

@@ -5,12 +5,14 @@ for the same input and seed: `Job.emit` drops what was already delivered. A stag
 repeatable rebuilds its state from `Job.history`, and calls `Job.skip` for what it will not emit again.
 """
 
+import inspect
 import logging
 import types
 from abc import ABC, abstractmethod
+from asyncio import CancelledError
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -39,6 +41,7 @@ class Context:
     name: str
     spec: StageSpec
     wake: Callable[[], None]  # asks for a `step` soon; safe from any thread
+    cores: Callable[[], int]  # this stage's share of the machine's cores, at this moment
 
     def options(self, kind: type[T]) -> T:
         try:
@@ -214,4 +217,7 @@ class GeneratorStage(Stage):
 
     def drop(self, job: Job) -> None:
         self._ready.pop(job, None)
-        self._runs.pop(job).steps.close()
+        steps = self._runs.pop(job).steps
+        if inspect.getcoroutinestate(steps) != inspect.CORO_CLOSED:
+            with job.guard(), suppress(CancelledError):
+                steps.throw(CancelledError())  # unlike `close`, this reaches a generator that is waiting for input

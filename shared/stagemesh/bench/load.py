@@ -43,7 +43,9 @@ class Server:
             raise SetupError(f"found no model at {self.url}/models: {error}") from None
 
 
-async def _send(session: aiohttp.ClientSession, server: Server, work: Workload, number: int, due: float | None) -> Sample:
+async def _send(
+    session: aiohttp.ClientSession, server: Server, work: Workload, number: int, due: float | None
+) -> Sample:
     """An open loop counts from when a request was due, so that a late client cannot hide a slow server."""
     path, arguments = work.request(number)
     await asyncio.sleep(due - time.monotonic() if due else 0)
@@ -82,7 +84,9 @@ def _take_event(sample: Sample, event: dict[str, Any], now: float) -> None:
             sample.first_token = sample.first_token or now
 
 
-async def _drive(server: Server, work: Workload, numbers: range, lanes: int, offsets: list[float] | None) -> list[Sample]:
+async def _drive(
+    server: Server, work: Workload, numbers: range, lanes: int, offsets: list[float] | None
+) -> list[Sample]:
     async with server.session() as session:
         if offsets is not None:
             begin, sends = time.monotonic(), []
@@ -104,15 +108,25 @@ def _process(barrier: Barrier, *share: Any) -> list[Sample]:
 
 
 def run(
-    server: Server, work: Workload, requests: int, concurrency: int, rate: float | None = None, processes: int = 1, warmup: int = 1
+    server: Server,
+    work: Workload,
+    requests: int,
+    concurrency: int,
+    rate: float | None = None,
+    processes: int = 1,
+    warmup: int = 1,
 ) -> list[Sample]:
     for sample in uvloop.run(_drive(server, work, range(requests, requests + warmup), concurrency, None)):
         if sample.error:
             raise SetupError(f"the warm-up request failed: {sample.error}")
     rng = random.Random(work.seed)
-    offsets = list(itertools.accumulate((rng.expovariate(rate) for _ in range(requests)), initial=0.0)) if rate else None
+    offsets = (
+        list(itertools.accumulate((rng.expovariate(rate) for _ in range(requests)), initial=0.0)) if rate else None
+    )
     count = min(processes, requests, requests if rate else concurrency)
-    shares = [(server, work, range(i, requests, count), len(range(i, concurrency, count)), offsets) for i in range(count)]
+    shares = [
+        (server, work, range(i, requests, count), len(range(i, concurrency, count)), offsets) for i in range(count)
+    ]
     if count == 1:
         return uvloop.run(_drive(*shares[0]))
     context = multiprocessing.get_context("spawn")

@@ -65,7 +65,8 @@ def summarise(samples: list[Sample]) -> dict[str, Any]:
         "underruns": sum(s.underruns for s in good),
         "errors": dict(Counter(s.error for s in samples if s.error)),
         "latency": {
-            name: {"mean": float(np.mean(values))} | {f"p{p}": float(np.percentile(values, p)) for p in (50, 90, 99, 100)}
+            name: {"mean": float(np.mean(values))}
+            | {f"p{p}": float(np.percentile(values, p)) for p in (50, 90, 99, 100)}
             for name, values in series.items()
             if values
         },

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import re
 import weakref
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import nats.errors
 from nats.aio.client import Client
@@ -18,7 +18,6 @@ from stagemesh.errors import SetupError
 from stagemesh.settings import MB, Settings
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 JOBS, LOGS, BULK = "SM_JOBS", "SM_LOGS", "SM_BULK"
 MAX_QUEUED = 100_000
@@ -116,14 +115,3 @@ class Bus:
 
     async def bucket(self, name: str, ttl: float | None = None) -> KeyValue:
         return await self.js.create_key_value(bucket=name, ttl=ttl)
-
-
-async def persist(call: Callable[[], Awaitable[T]]) -> T:
-    """Repeats a call until the broker answers it. The request's deadline bounds the wait."""
-    while True:
-        try:
-            return await call()
-        except nats.errors.ConnectionClosedError:
-            raise
-        except nats.errors.Error:
-            await asyncio.sleep(0.1)

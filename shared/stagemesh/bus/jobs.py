@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 from nats.js import api
 
 from stagemesh.bus import wire
+from stagemesh.bus.calls import cancellable
 from stagemesh.bus.connection import JOBS, RPC_TIMEOUT, Bus
 from stagemesh.messages import Request
 
@@ -71,7 +72,7 @@ class Queue:
 
     async def pull(self) -> Delivery | None:
         try:
-            (message,) = await self._pulls.fetch(1, PULL_SECONDS)
+            (message,) = await cancellable(self._pulls.fetch(1, PULL_SECONDS))
         except TimeoutError:
             return None
         except nats.errors.Error:

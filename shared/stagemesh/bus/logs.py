@@ -18,7 +18,8 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from stagemesh.bus import wire
-from stagemesh.bus.connection import BULK, LOGS, RPC_TIMEOUT, Bus, persist
+from stagemesh.bus.calls import persist
+from stagemesh.bus.connection import BULK, LOGS, RPC_TIMEOUT, Bus
 from stagemesh.bus.pool import Stale
 from stagemesh.errors import RequestError
 from stagemesh.messages import CHUNK_TYPES, Chunk, End, Request
@@ -104,6 +105,7 @@ class Writer(Log):
         self._stored_end: End | None = None
         self._pending: deque[tuple[int, Chunk]] = deque()
         self._appended = self._written = 0
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._work, self._progress = asyncio.Event(), asyncio.Event()
 
     async def recover(self) -> list[Chunk | None]:
@@ -123,6 +125,8 @@ class Writer(Log):
     def append(self, output: Output) -> None:
         if isinstance(output, End):
             self.end = output
+            if not self._ended.done():
+                self._ended.set_result(None)
         else:
             self._pending.append(output)
             self._appended += 1
@@ -135,8 +139,11 @@ class Writer(Log):
             self._progress.clear()
             await self._progress.wait()
 
-    async def run(self, gate: Callable[[], Awaitable[None]] | None = None) -> None:
-        """Stores what is appended, until the end. Each record first waits for `gate`."""
+    async def run(self, gate: Callable[[], Awaitable[None]] | None = None, linger: Callable[[], float] = float) -> None:
+        """Stores what is appended, until the end. Each record first waits for `gate`.
+
+        After a record of text, more text gathers for `linger()` seconds, or until the end.
+        """
         while True:
             if not self._pending and not self.end:
                 self._work.clear()
@@ -153,6 +160,8 @@ class Writer(Log):
             self._progress.set()
             if end:
                 return
+            if not self._pending and entries[-1].type == "Text" and (seconds := linger()):
+                await asyncio.wait([self._ended], timeout=seconds)
 
     def _take(self) -> tuple[list[Entry], int]:
         entries, size = [], 0

@@ -22,6 +22,8 @@ from msgspec import Struct
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from stagemesh.bus.calls import cancellable
+
 PIECE = 512 << 10
 HEADER = 64  # before the segment (its owner and size) and before each slot (its generation); keeps tensors aligned
 _OWNER, _GENERATION, _ASK = struct.Struct("<32sQ"), struct.Struct("<Q"), struct.Struct("<QQ")
@@ -163,7 +165,8 @@ class Pool:
         async def lane() -> None:
             for offset in offsets:
                 try:
-                    reply = await self._nc.request(f"sm.pool.{handle.owner}", _ASK.pack(handle.generation, offset), 5)
+                    ask = _ASK.pack(handle.generation, offset)
+                    reply = await cancellable(self._nc.request(f"sm.pool.{handle.owner}", ask, 5))
                 except nats.errors.Error:
                     raise Stale from None
                 if not reply.data:

@@ -13,7 +13,8 @@ from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.js.kv import KeyValue
 
-from stagemesh.bus.connection import JOBS, Bus, persist
+from stagemesh.bus.calls import cancellable, persist
+from stagemesh.bus.connection import JOBS, Bus
 from stagemesh.bus.jobs import consumer_name
 from stagemesh.graph import Model, Node
 
@@ -56,7 +57,7 @@ async def announce(bus: Bus, listings: list[Listing], status: Callable[[], Worke
     try:
         while True:
             with suppress(nats.errors.Error):
-                await workers.put(key, msgspec.msgpack.encode(status()))
+                await cancellable(workers.put(key, msgspec.msgpack.encode(status())))
             await asyncio.sleep(HEARTBEAT)
     finally:
         with suppress(nats.errors.Error):

@@ -50,7 +50,8 @@ def _raw(tensor: Tensor) -> memoryview:
         return tensor.ravel().view(np.uint8).data
     import torch
 
-    return memoryview(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    flat = tensor.detach().cpu().contiguous().view(-1)  # with one element or none, its stride can be anything
+    return memoryview(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
 
 
 def _prefixed(data: bytes, pad: bytes) -> bytes:

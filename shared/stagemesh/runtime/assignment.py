@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from stagemesh.bus import jobs
-from stagemesh.bus.connection import Bus, persist
+from stagemesh.bus.calls import persist
+from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import CLOSED, Reader, Superseded, Writer
 from stagemesh.errors import RequestError
 from stagemesh.messages import Chunk, End, Request
@@ -19,6 +20,11 @@ from stagemesh.stage import Job, Output
 log = logging.getLogger(__name__)
 
 GRACE = 5.0  # past the deadline, so that the gateway gives up first and nothing is released under its eyes
+
+
+def _linger(host: Host) -> float:
+    """A message costs every process on its way some CPU, so a busy stage sends each stream's tokens a few at a time."""
+    return min(0.1, 0.003 * len(host.sinks)) if len(host.sinks) > 4 else 0
 
 
 @dataclass
@@ -94,7 +100,7 @@ class Assignment:
                 feeds = [self._group.create_task(self._feed(host, job, source, handover)) for source in job.inputs]
             host.unexpect(self._request.id)
             # Output may leave only once its input is stored, or a resume could contradict it.
-            await writer.run(gate=handover.source.flushed if handover else None)
+            await writer.run(gate=handover.source.flushed if handover else None, linger=partial(_linger, host))
         except RequestError as error:
             await writer.abort(error)
             self._start_readers(writer, local=False)

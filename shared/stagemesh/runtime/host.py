@@ -11,6 +11,7 @@ from stagemesh import plugins
 from stagemesh.errors import EngineDead, SetupError
 from stagemesh.graph import StageSpec
 from stagemesh.messages import INPUT, Chunk, End, Request, Step
+from stagemesh.runtime.cpu import Cores
 from stagemesh.stage import Context, Job, Output, Stage
 
 
@@ -19,7 +20,7 @@ class Host:
 
     stage: Stage
 
-    def __init__(self, name: str, spec: StageSpec) -> None:
+    def __init__(self, name: str, spec: StageSpec, cores: Cores) -> None:
         self.name = name
         self.sinks: dict[Job, Callable[[Output], None]] = {}  # the jobs being computed, and where their output goes
         self.expected: set[str] = set()  # requests that hold a slot while their logs are read
@@ -32,7 +33,7 @@ class Host:
         self.flush_due = False
         self._jobs: set[Job] = set()
         self._ended: list[Job] = []
-        self._open = True
+        self._open, self._cores = True, cores
         threading.Thread(target=self._main, args=(spec,), name=f"stage-{name}", daemon=True).start()
 
     @property
@@ -98,11 +99,12 @@ class Host:
     def _main(self, spec: StageSpec) -> None:
         outcome = self.loaded
         try:
-            context = Context(self.name, spec, wake=lambda: self.inbox.put(lambda: None))
+            context = Context(self.name, spec, wake=lambda: self.inbox.put(lambda: None), cores=self._cores.share)
             self.stage = plugins.load("stages", f"{spec.worker}.{spec.cls}")(context)
             self.loop.call_soon_threadsafe(outcome.set_result, None)
             outcome = self.stopped
             self._serve()
+            self._cores.mark(False)
             self.stage.close()
             self.loop.call_soon_threadsafe(outcome.set_result, None)
         except Exception as error:
@@ -112,7 +114,9 @@ class Host:
         busy = False
         while self._open:
             if not busy:
+                self._cores.mark(False)
                 self.inbox.get()()
+            self._cores.mark(True)
             for _ in range(self.inbox.qsize()):
                 self.inbox.get()()
             self._drop_ended()

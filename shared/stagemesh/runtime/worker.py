@@ -15,6 +15,7 @@ from stagemesh.bus.registry import Listing, WorkerInfo, announce
 from stagemesh.graph import Node, Pipeline
 from stagemesh.messages import Request
 from stagemesh.runtime.assignment import Assignment
+from stagemesh.runtime.cpu import Cores, tune_process
 from stagemesh.runtime.host import Host
 from stagemesh.settings import Settings
 
@@ -89,10 +90,11 @@ async def _watch(host: Host) -> None:
 
 
 async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None:
+    tune_process()
     bus = await Bus.connect(settings)
     hosts = {}
     for name in stages:  # one by one: imports and model loaders are not thread-safe
-        hosts[name] = Host(name, pipeline.stages[name])
+        hosts[name] = Host(name, pipeline.stages[name], Cores(settings.data_dir))
         await hosts[name].start()
     drain, leave = asyncio.Event(), asyncio.Event()
 

@@ -26,7 +26,7 @@ class PiperAcoustic(GeneratorStage):
         self._config = PiperConfig.from_dict(config)
         self._phonemizer = PiperVoice(session=None, config=self._config)
         voice = Voice(path)
-        self._encoder, self._flow = (Piece(model, options) for model in voice.acoustic())
+        self._encoder, self._flow = (Piece(model) for model in voice.acoustic())
         self._names = voice.duration_noise, voice.prior, voice.latent_noise, voice.latents
         self._speaker_names = voice.decoder_inputs[1:]
         self._speakers: dict[str, int] = dict(self._config.speaker_id_map or {config.get("dataset", path.stem): 0})

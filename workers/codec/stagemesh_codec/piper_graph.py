@@ -20,7 +20,6 @@ from stagemesh.stage import Options
 
 
 class PiperOptions(Options):
-    threads: Annotated[int, msgspec.Meta(ge=1)] = 1
     slots: Annotated[int, msgspec.Meta(ge=1)] = 64
 
 
@@ -33,12 +32,11 @@ class PiperLatents(Chunk):
 
 
 class Piece:
-    """A part of the graph, ready to run."""
+    """A part of the graph. It runs on the calling thread alone, and several threads may call it at once."""
 
-    def __init__(self, model: onnx.ModelProto, options: PiperOptions) -> None:
+    def __init__(self, model: onnx.ModelProto) -> None:
         settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = options.threads, 3
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other stages need the cores
+        settings.intra_op_num_threads, settings.log_severity_level = 1, 3
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
         self.inputs, self._outputs = (
             [value.name for value in side] for side in (model.graph.input, model.graph.output)
@@ -98,7 +96,16 @@ class Voice:
         return encoder, self._extract([self.latent_noise, *between], [self.latents])
 
     def decoder(self) -> onnx.ModelProto:
-        return self._extract(self.decoder_inputs, [self.waveform])
+        """Its inputs have a height of one: [1, channels, 1, frames]. ONNX Runtime has fast kernels only for 2-D."""
+        model = self._extract(self.decoder_inputs, [self.waveform])
+        weights = {weight.name: weight for weight in model.graph.initializer}
+        for node in model.graph.node:
+            if node.op_type in ("Conv", "ConvTranspose"):
+                weights[node.input[1]].dims.insert(2, 1)
+                for attribute in (attribute for attribute in node.attribute if attribute.ints):
+                    first, last = attribute.ints[0], attribute.ints[-1]
+                    attribute.ints[:] = [0, first, 0, last] if attribute.name == "pads" else [1, first]
+        return model
 
     def decoder_geometry(self) -> tuple[int, int]:
         """Samples for each frame, and how many frames on either side can change them."""

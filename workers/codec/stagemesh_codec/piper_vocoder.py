@@ -3,6 +3,7 @@
 import json
 import time
 from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,13 +30,14 @@ class _Stream:
 
 
 class PiperVocoder(Stage):
-    """Streams take turns and are not batched: on a CPU a batch of convolutions is no faster than its rows."""
+    """A step decodes the most urgent windows, one on each core. On a CPU that beats one batched convolution."""
 
     def __init__(self, context: Context) -> None:
         options, path = context.options(PiperOptions), context.model_path()
         self._rate: int = json.loads(Path(f"{path}.json").read_bytes())["audio"]["sample_rate"]
         voice = Voice(path)
-        self._decoder = Piece(voice.decoder(), options)
+        self._decoder = Piece(voice.decoder())
+        self._threads, self._cores = ThreadPoolExecutor(), context.cores
         self._hop, self._context = voice.decoder_geometry()
         self._example = voice.blank_latents()
         self._streams: dict[Job, _Stream] = {}
@@ -89,25 +91,30 @@ class PiperVocoder(Stage):
             job.finish()
 
     def step(self) -> bool:
-        ready = [job for job, stream in self._streams.items() if self._available(stream)]
-        if not ready:
-            return False
-        job = min(ready, key=lambda job: self._streams[job].listener.dry_at)
-        stream = self._streams[job]
-        with job.guard():
-            seconds = stream.listener.next_chunk(time.monotonic(), SHORTEST, MOST_SAMPLES / self._rate)
-            frames = min(int(seconds * self._rate) // self._hop, self._available(stream))
-            samples = self._decode(stream.utterances[0], stream.position, frames)
-            job.emit(Audio(samples, self._rate))
-            stream.listener.sent(len(samples) / self._rate, time.monotonic())
-            self._advance(stream, frames)
-            self._finish_if_done(job, stream)
-        return True
+        windows: list[tuple[Job, Future[Tensor]]] = []
+        for _ in range(self._cores()):
+            if ready := [job for job, stream in self._streams.items() if self._available(stream)]:
+                job = min(ready, key=lambda job: self._streams[job].listener.dry_at)
+                windows.append((job, self._start_window(self._streams[job])))
+        for job, samples in windows:
+            with job.guard():
+                job.emit(Audio(samples.result(), self._rate))
+        for job, _ in windows:
+            self._finish_if_done(job, self._streams[job])
+        return bool(windows)
+
+    def _start_window(self, stream: _Stream) -> Future[Tensor]:
+        now = time.monotonic()
+        seconds = stream.listener.next_chunk(now, SHORTEST, MOST_SAMPLES / self._rate)
+        frames = min(int(seconds * self._rate) // self._hop, self._available(stream))
+        samples = self._threads.submit(self._decode, stream.utterances[0], stream.position, frames)
+        stream.listener.sent(frames * self._hop / self._rate, now)
+        self._advance(stream, frames)
+        return samples
 
     def _decode(self, utterance: PiperLatents, start: int, frames: int) -> Tensor:
         left = min(start, self._context)
         window = utterance.frames[None, :, start - left : start + frames + self._context]
-        (waveform,) = self._decoder(
-            {self._decoder.inputs[0]: np.ascontiguousarray(window), **utterance.speaker}
-        ).values()
+        inputs = {self._decoder.inputs[0]: window, **utterance.speaker}
+        (waveform,) = self._decoder({name: value[:, :, None].copy() for name, value in inputs.items()}).values()
         return waveform.ravel()[left * self._hop : (left + frames) * self._hop]

@@ -128,7 +128,7 @@ def _load(path: Path, options: EngineOptions, context: Context) -> Engine:
     if name == "native":
         from stagemesh_llm.native.engine import NativeEngine
 
-        return NativeEngine(path, options)
+        return NativeEngine(path, options, context.cores)
     if not installed:
         raise SetupError("the vllm engine needs its extra: pip install '.[vllm]'")
     from stagemesh_llm.vllm_engine import VllmEngine

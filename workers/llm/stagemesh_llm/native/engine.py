@@ -1,5 +1,6 @@
 """Loads a checkpoint, and runs the loop: schedule, forward, sample."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -48,11 +49,10 @@ def _load(path: Path, options: EngineOptions, native: NativeOptions, device: tor
 
 
 class NativeEngine(Engine):
-    def __init__(self, path: Path, options: EngineOptions) -> None:
+    def __init__(self, path: Path, options: EngineOptions, cores: Callable[[], int]) -> None:
         native = options.native or NativeOptions()
         device = torch.device(native.device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        if native.threads:
-            torch.set_num_threads(native.threads)
+        self._cores, self._most_threads = cores, native.threads or torch.get_num_threads()
         with torch.inference_mode():
             self._model, self.vocab_size = _load(path, options, native, device)
         self.context_length = min(self._model.context_length, self._model.pages * PAGE)
@@ -73,6 +73,8 @@ class NativeEngine(Engine):
 
     @torch.inference_mode()
     def step(self) -> bool:
+        if (threads := min(self._cores(), self._most_threads)) != torch.get_num_threads():
+            torch.set_num_threads(threads)
         spans, fresh_pages = self._scheduler.next()
         self._model.clear(fresh_pages)
         for span in spans:
@@ -87,6 +89,8 @@ class NativeEngine(Engine):
 
     def _emit(self, slots: list[Running], logits: torch.Tensor) -> None:
         broken = logits[:, 0].isnan().tolist()
+        if any(broken):  # the sampler would fail for the whole batch
+            logits = logits.nan_to_num(0, 0, 0)
         for slot, token, nan in zip(slots, sample(logits, [slot.sequence for slot in slots]), broken, strict=True):
             sequence = slot.sequence
             with sequence.job.guard():

@@ -16,7 +16,7 @@ from stagemesh.messages import Params
 from stagemesh_llm.engine import Sequence, Token
 
 BLOCK = 256
-LIKELY = 64  # top-p nearly always ends within this many tokens, which saves a sort
+_ONE = 0x3F800000  # the bits of 1.0
 
 
 def _mix(x: Any) -> Any:
@@ -57,18 +57,22 @@ def _adjust(row: Tensor, sequence: Sequence) -> None:
 
 def truncate(probs: Tensor, params: Params) -> None:
     """Zeroes what top-k and then top-p leave out of one row."""
-    top_k = params.top_k if params.top_k and 0 < params.top_k < len(probs) else None
     top_p = 1 if params.top_p is None else params.top_p
-    if top_k is None and top_p == 1:
+    if params.top_k and 0 < params.top_k < len(probs):
+        candidates = probs.topk(params.top_k).values
+        wanted = top_p * float(candidates.sum()) if top_p < 1 else 2
+    elif top_p < 1:
+        # Sorting a vocabulary costs as much as a model's step. The high bits of a positive float order it, so a
+        # histogram of them finds the one narrow band in which the mass crosses top_p, and only that is sorted.
+        bands = (_ONE - probs.view(torch.int32)) >> 20
+        mass = torch.bincount(bands, probs).cumsum(0)
+        band = int(torch.searchsorted(mass, max(1e-9, min(top_p, float(mass[-1])))))
+        candidates = probs[bands == band].sort(descending=True).values
+        wanted = top_p - (float(mass[band - 1]) if band else 0)
+    else:
         return
-    for count in (top_k,) if top_k else (LIKELY, LIKELY * 32, len(probs)):
-        top = probs.topk(min(count, len(probs))).values
-        mass = top.cumsum(0)
-        wanted = top_p * (float(mass[-1]) if top_k else 1)
-        if mass[-1] >= wanted:
-            break
-    floor = top[min(int(torch.searchsorted(mass, wanted)), len(top) - 1)]
-    probs.mul_(probs >= floor)
+    floor = candidates[min(int(torch.searchsorted(candidates.cumsum(0), wanted)), len(candidates) - 1)]
+    torch.threshold_(probs, float(floor.nextafter(floor.new_zeros(()))), 0)
 
 
 def _temperature(params: Params) -> float:

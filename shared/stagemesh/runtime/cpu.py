@@ -1,0 +1,49 @@
+"""How the stages on one machine share its cores.
+
+A pool of compute threads waits at a barrier after every operation, so it crawls when another process takes one of
+its cores. Each stage therefore says on a shared board when it is computing, and sizes its pool by how many are.
+"""
+
+import ctypes
+import mmap
+import os
+import platform
+import random
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+PLACES = 512
+LONGEST_STEP = 2.0  # seconds for which a stage that was killed in a step still counts
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+
+
+def tune_process() -> None:
+    """Keeps freed activations in the heap. By default glibc returns them, and each step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        for setting, megabytes in (_MMAP_THRESHOLD, 32), (_TRIM_THRESHOLD, 256), (_TOP_PAD, 64):
+            mallopt(setting, megabytes << 20)
+
+
+class Cores:
+    """One stage's place on the board, which holds for each place the time until which its stage is busy."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self._total = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._board, self._place = np.zeros(PLACES), random.randrange(PLACES)
+        with suppress(OSError):  # with nowhere to write, a stage takes itself to be alone
+            data_dir.mkdir(0o700, parents=True, exist_ok=True)
+            with (data_dir / f"cores-{socket.gethostname()}").open("a+b") as file:
+                file.truncate(self._board.nbytes)
+                self._board = np.frombuffer(mmap.mmap(file.fileno(), 0))
+
+    def mark(self, busy: bool) -> None:
+        self._board[self._place] = time.time() + LONGEST_STEP if busy else 0
+
+    def share(self) -> int:
+        """How many threads to use for the next piece of work."""
+        return max(1, self._total // max(1, int(np.count_nonzero(self._board > time.time()))))

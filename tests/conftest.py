@@ -1,0 +1,30 @@
+import subprocess
+
+import hypothesis
+import pytest
+
+from harness import Cluster
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("mesh")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def elsewhere():
+    """A command prefix that gives a process shared memory of its own, as on another host."""
+    prefix = ["unshare", "--user", "--map-root-user", "--ipc"]
+    if subprocess.run(["sh", "-c", " ".join([*prefix, "true"])], capture_output=True).returncode:
+        return ["env", "STAGEMESH_SHM_MB=0"]  # with no namespaces here, at least nobody can map what it sends
+    return prefix

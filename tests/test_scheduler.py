@@ -1,0 +1,52 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stagemesh_llm.native.scheduler import PAGE, Scheduler, Slot
+
+PAGES = 6
+ARRIVALS = st.lists(
+    st.tuples(
+        st.integers(0, 30),
+        st.integers(1, 4 * PAGE),
+        st.integers(1, 2 * PAGE),
+        st.booleans(),
+        st.none() | st.integers(0, 90),
+    ),
+    max_size=10,
+)
+
+
+@given(ARRIVALS, st.integers(1, 100))
+def test_every_sequence_ends_and_every_page_is_accounted_for(arrivals, budget):
+    scheduler, live, cached = Scheduler(PAGES, budget), {}, {}
+    for step in range(10_000):
+        for arrival, prompt, output, encodes, abort in arrivals:
+            if arrival == step:
+                scheduler.add(slot := Slot(prompt, encodes))
+                live[slot] = prompt + output, abort
+        spans, fresh = scheduler.next()
+        assert spans or not live
+        assert sorted(scheduler.free + [page for slot in live for page in slot.pages]) == list(range(PAGES))
+        assert sum(end - start for _, start, end in spans if end - start > 1) <= budget
+        assert sum(slot.encodes and not start for slot, start, _ in spans) <= 1
+        cached = {place: token for place, token in cached.items() if place[0] not in fresh}
+        for slot, start, end in spans:
+            cached |= {(slot.pages[at // PAGE], at % PAGE): (slot, at) for at in range(start, end)}
+            assert all(cached[slot.pages[at // PAGE], at % PAGE] == (slot, at) for at in range(end))
+            slot.length += end == slot.length
+        for slot, (final, abort) in list(live.items()):
+            if slot.length == final or abort == step:
+                scheduler.remove(slot)
+                del live[slot]
+        if step > 30 and not live:
+            break
+    assert not live and len(scheduler.free) == PAGES
+
+
+def test_a_long_prompt_does_not_hold_up_decoding():
+    scheduler, decoding, long = Scheduler(100, 16), Slot(1), Slot(1000)
+    scheduler.add(decoding)
+    scheduler.next()
+    scheduler.add(long)
+    decoding.length += 1
+    assert scheduler.next()[0] == [(decoding, 1, 2), (long, 0, 16)]

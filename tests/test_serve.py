@@ -1,0 +1,112 @@
+"""`stagemesh serve`, `ps` and `scale`."""
+
+import asyncio
+import os
+import signal
+import socket
+from pathlib import Path
+
+import nats
+import openai
+import psutil
+import pytest
+from stagemesh_test_plugin.toys import words
+
+from harness import collect, free_port, toy, until, user, write_pipeline
+
+
+@pytest.fixture
+def file(cluster):
+    stages = {"words": toy("words", delay=0.01, process="one"), "upper": toy("upper", ["words"], "text", process="one")}
+    return write_pipeline(cluster.folder, "m", **stages)
+
+
+def segments_of(processes):
+    rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+    return [row for row in rows if int(row[4]) in {process.pid for process in processes}]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_nothing_is_left_behind(cluster, file, number):
+    files, mesh = set(os.listdir("/dev/shm")), cluster.serve(file)
+    mesh.client.chat.completions.create(model="m", messages=user("x" * 10**6))
+    family = psutil.Process(mesh.process.pid).children(recursive=True)
+    assert "nats-server" in [process.name() for process in family] and segments_of(family)
+    mesh.process.send_signal(number)
+    assert mesh.process.wait(60) == (-9 if number == signal.SIGKILL else 0)
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    until(lambda: not any(map(alive, family)) and not segments_of(family), 30)
+    assert set(os.listdir("/dev/shm")) <= files
+
+
+def test_a_killed_worker_is_restarted_and_finishes_the_request(cluster, file):
+    mesh = cluster.serve(file)
+    stream = mesh.client.chat.completions.create(model="m", messages=user("hi"), seed=1, max_tokens=150, stream=True)
+    mesh.signal_active("words")
+    assert collect(stream)[0] == "".join(words("hi", 1, 150)).upper()
+
+
+@pytest.mark.slow
+def test_a_request_that_kills_every_worker_is_stopped(cluster, file):
+    mesh = cluster.serve(file, "--replicas", "words=3", ack_wait=0.5)
+    with pytest.raises(openai.InternalServerError, match="lost 8 workers"):
+        mesh.client.chat.completions.create(model="m", messages=user("exit"))
+    assert mesh.client.chat.completions.create(model="m", messages=user("hi")).choices[0].message.content
+
+
+def test_replicas_ps_and_scale(cluster, file):
+    mesh = cluster.serve(file, "--replicas", "m/words=2")
+    until(lambda: len(mesh.workers()) == 2)
+    assert [line.split()[:2] for line in cluster.run("ps").stdout.splitlines()[1:3]] == [
+        ["m/words", "2"],
+        ["m/upper", "2"],
+    ]
+    for count in (0, 1):
+        assert cluster.run("scale", f"upper={count}").returncode == 0
+        until(lambda count=count: len(mesh.workers()) == count and mesh.answers() == bool(count))
+    assert "'nope' is not a stage" in cluster.run("scale", "nope=1").stderr
+    assert "its own --data-dir" in cluster.run("serve", file, "--port", str(free_port())).stderr
+
+
+def test_the_broker_is_private_and_forgets_the_last_runs_models(cluster, file):
+    mesh = cluster.serve(file)
+    family = psutil.Process(mesh.process.pid).children(recursive=True)
+    token, address = (cluster.folder / "data/run/nats-url").read_text().removeprefix("nats://").split("@")
+    assert {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
+    assert not any(token in " ".join(process.cmdline()) for process in family)
+    assert (cluster.folder / "data").stat().st_mode & 0o077 == 0
+    with pytest.raises(nats.errors.Error, match="Authorization"):
+        asyncio.run(nats.connect(f"nats://{address}", allow_reconnect=False))
+    mesh.process.terminate()
+    mesh.process.wait()
+    other = cluster.serve(write_pipeline(cluster.folder, "other", words=toy("words", output="text")))
+    assert [model.id for model in other.client.models.list()] == ["other"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "message"),
+    [
+        ([], {"PATH": "/nonexistent"}, "apt-get install nats-server"),
+        (["--host", "192.0.2.1"], {}, "--api-key"),
+        (["--replicas", "words=many"], {}, "STAGE=N"),
+        (["--set", "words.colour=red"], {}, "unknown field `colour`"),
+        (["nowhere"], {}, "not a preset"),
+        ([], {"shm_mb": "lots"}, "shm_mb"),
+    ],
+)
+def test_a_wrong_start_says_what_to_change(cluster, file, arguments, settings, message):
+    if "PATH" in settings and os.geteuid():
+        pytest.skip("for other users than root, /usr/sbin is searched too")
+    result = cluster.run("serve", file, "--port", str(free_port()), *arguments, **settings)
+    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_taken_port_is_reported(cluster, file):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "choose another --port" in cluster.run("serve", file, "--port", str(taken.getsockname()[1])).stderr
