@@ -206,7 +206,7 @@ class TestText:
         until(text.idle, 30)
 
     def test_a_restarted_worker_resumes_sampling_penalties_and_grammar(self, text):
-        base = {"temperature": 1, "seed": 3, "max_tokens": 30 if text.engine == "vllm" else 150, "stream": True}
+        base = {"temperature": 1, "seed": 3, "max_tokens": 30 if text.engine == "vllm" else 400, "stream": True}
         requests = [base | {"extra_body": {"ignore_eos": True}, "frequency_penalty": penalty} for penalty in (0, 1.5)]
         if text.engine == "vllm":
             schema = {"type": "array", "items": CITY, "minItems": 9}
@@ -253,6 +253,7 @@ def test_vision(tmp_path, engine):
             assert reply.choices[0].message.content == greedy(model, processor.tokenizer, 8, **inputs)
             assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
             assert not split or "red" in reply.choices[0].message.content.lower()
+        assert chat(mesh, user(url_part("video", video), "What is <image>?"), max_tokens=1).choices
         with pytest.raises(openai.BadRequestError):
             chat(mesh, user(*[url_part("image", image_file(picture))] * 32, question))
 

@@ -1,6 +1,7 @@
 """From a conversation or a prompt to what the model reads, by the checkpoint's own template and processor."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ class Prompter:
         self.tokenizer = self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(path)
         templates = template or (self.processor and self.processor.chat_template) or self.tokenizer.chat_template or ""
         self._templates: dict[str, str] = templates if isinstance(templates, dict) else {"default": templates}
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_tokens = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._most_characters = engine.context_length * max(map(len, self.tokenizer.get_vocab()))
 
     def template(self, params: Params) -> str:
@@ -57,27 +60,29 @@ class Prompter:
         self._check_size(size + len(str(params.tools or "")), "messages")
         turns = [self._turn(message) for message in messages]
         images = [part["image"] for turn in turns if self.processor for part in turn["content"] if "image" in part]
-        # Sanitising keeps a user's "<|im_end|>" as text, so that it cannot open a turn of another role.
-        render = self._variables | {
-            "chat_template": template, "tools": params.tools, "add_generation_prompt": True, "tokenize": True,
-            "return_dict": True, "sanitize_control_tokens": True,
-        }  # fmt: skip
+        render = self._variables | {"chat_template": template, "tools": params.tools, "add_generation_prompt": True}
         options = self._image_options(messages) if images else {}
         try:
-            if images and self.processor and not self._engine.takes_raw_media:
-                media = dict(
-                    self.processor.apply_chat_template(turns, **render, return_tensors="pt", processor_kwargs=options)
-                )
-                del media["attention_mask"]
-                return Input(media.pop("input_ids")[0].tolist(), media=media)
-            ids = self.tokenizer.apply_chat_template(turns, **render, tokenizer_kwargs={"verbose": False})["input_ids"]
+            if images and not self._engine.takes_raw_media:
+                return self._process(turns, render, options)
+            # Sanitising keeps a user's "<|im_end|>" as text, so that it cannot open a turn of another role.
+            encoded = self.tokenizer.apply_chat_template(
+                turns, **render, sanitize_control_tokens=True, tokenizer_kwargs={"verbose": False}
+            )
         except (jinja2.TemplateError, ValueError) as error:
-            raise RequestError(
-                f"The model's template or processor refuses these messages: {error}", "messages"
-            ) from None
-        return Input(
-            ids, media={"multi_modal_data": {"image": images}, "mm_processor_kwargs": options} if images else {}
-        )
+            raise RequestError(f"The model's template refuses these messages: {error}", "messages") from None
+        media = {"multi_modal_data": {"image": images}, "mm_processor_kwargs": options} if images else {}
+        return Input(encoded["input_ids"], media=media)
+
+    def _process(self, turns: list[dict[str, Any]], render: dict[str, Any], options: dict[str, Any]) -> Input:
+        assert self.processor
+        # Not every processor can sanitise, so a zero-width space breaks up each control token instead.
+        for part in (part for turn in turns for part in turn["content"] if "text" in part):
+            part["text"] = self._control_tokens.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", part["text"])
+        arguments = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "processor_kwargs": options}
+        media = dict(self.processor.apply_chat_template(turns, **render, **arguments))
+        del media["attention_mask"]
+        return Input(media.pop("input_ids")[0].tolist(), media=media)
 
     def _image_options(self, messages: list[Message]) -> dict[str, Any]:
         """A processor that cuts each picture into tiles would spend a thousand tokens on each frame of a video."""

@@ -136,7 +136,8 @@ class VllmEngine(Engine):
                         self._events.append((sequence, Token(token, logprobs)))
                 self._wake()
         except (ValueError, VLLMValidationError) as error:
-            outcome = RequestError(str(error), getattr(error, "parameter", None))
+            blamed = ("tools" if sequence.params.tools else "response_format") if sequence.structure else None
+            outcome = RequestError(str(error), blamed)
         except Exception as error:
             outcome = error
         self._events.append((sequence, outcome))

@@ -56,7 +56,7 @@ class VllmStructure(Structure):
     def parse(self, text: str, token: int, last: bool) -> tuple[str, list[ToolCall]]:
         if not self._parser:
             return text, []
-        if not (delta := self._parser.parse_delta(text, [token], self._request, finished=last)):
+        if not (delta := self._parser.parse_delta(text, [token], self._request, [], finished=last)):
             return "", []
         calls = [call for call in delta.tool_calls or () if call.function and call.index < self._most_calls]
         return delta.content or "", [

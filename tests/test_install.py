@@ -1,0 +1,67 @@
+"""What a user installs works outside the checkout."""
+
+import base64
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import Cluster, audio_part, user
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parent.parent
+UV = shutil.which("uv", path=ROOT / ".tools/bin") or "uv"
+
+
+def install(folder, requirement):
+    subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, folder / "venv"], check=True)
+    command = [
+        UV,
+        "pip",
+        "install",
+        "--quiet",
+        "--python",
+        folder / "venv/bin/python",
+        "--constraint",
+        ROOT / "constraints.txt",
+    ]
+    subprocess.run([*command, requirement], check=True, cwd=folder)
+    return [str(folder / "venv/bin/stagemesh")]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([UV, "build", "--quiet", "--out-dir", folder, ROOT], check=True)  # by way of the sdist
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_answers_a_spoken_question(tmp_path, wheel, source):
+    command = install(tmp_path, f"stagemesh[all] @ {wheel.as_uri() if source == 'wheel' else f'git+{ROOT.as_uri()}'}")
+    with Cluster(tmp_path, command) as cluster:
+        client = cluster.serve("demo").client
+        question = client.audio.speech.create(
+            model="demo", voice="alloy", input="What is the capital of France?"
+        ).content
+        spoken = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
+        reply = client.chat.completions.create(
+            model="demo", messages=user(audio_part(question, "mp3")), seed=0, **spoken
+        )
+        heard = client.audio.transcriptions.create(
+            model="demo", file=base64.b64decode(reply.choices[0].message.audio.data)
+        )
+        assert "Paris" in reply.choices[0].message.audio.transcript and "Paris" in heard.text
+    shutil.rmtree(tmp_path / "venv")
+
+
+def test_the_base_install_runs_the_gateway_with_no_torch(tmp_path, wheel):
+    with Cluster(tmp_path, install(tmp_path, str(wheel))) as cluster:
+        (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+        assert not {"torch", "shared", "workers", "gateway", "tests"} & {path.name for path in packages.iterdir()}
+        cluster.broker()
+        assert cluster.gateway().client.models.list().data == []
+        assert "with its extras" in cluster.run("worker", "demo", "--stage", "llm").stderr
