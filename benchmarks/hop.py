@@ -1,8 +1,11 @@
 """Milliseconds for a tensor to go from one stage to the next, against vLLM-Omni's shared-memory connector.
 
-Both connectors are timed from the producer's call to the consumer holding the tensor. Ours crosses two processes and
-stores a log entry on the way. The peer's `put` and `get` run back to back in one process, with no polling and no
-wake-up. The last column is ours inside real workers, from one stage's thread to the next one's.
+Each figure runs from the producer's call until the consumer holds the tensor.
+
+- connector: ours between two processes, storing a log entry on the way.
+- put + get: the peer's two calls back to back in one process, with nothing to wake the consumer.
+- polling: the peer between two processes, the consumer retrying every millisecond as its receive loop does.
+- workers, one worker: ours from one stage's thread to the next one's, in two processes and in one.
 """
 
 import argparse
@@ -29,26 +32,35 @@ SIZES = {"4 KB": (4 << 10, 200), "64 KB": (64 << 10, 100), "1 MB": (1 << 20, 50)
 PIPELINE = """
 name: hop
 stages:
-  send: {worker: toy, class: blobs, options: {delay: %s}}
-  receive: {worker: toy, class: stopwatch, inputs: [send], output: text}
+  send: {worker: toy, class: blobs, process: a, options: {delay: %s}}
+  receive: {worker: toy, class: stopwatch, process: %s, inputs: [send], output: text}
 """
 PEER = """
-import json, sys, time, uuid, torch
+import json, os, sys, time, uuid, torch
 from vllm_omni.distributed.omni_connectors.connectors.shm_connector import SharedMemoryConnector
-connector, results = SharedMemoryConnector({}), []
+connector, together, apart, run = SharedMemoryConnector({}), [], [], uuid.uuid4().hex
+torch.set_num_threads(1)
+
+def put(key, size, pause):
+    data = torch.randint(256, (size,), dtype=torch.uint8)
+    time.sleep(pause)
+    return connector.put("0", "1", key, {"data": data, "sent": time.monotonic()})[2]
+
+def get(key, metadata=None):
+    while not (found := connector.get("0", "1", key, metadata)):
+        time.sleep(0.001)
+    return time.monotonic() - found[0]["sent"]
+
 for size, count, pause in json.loads(sys.argv[1]):
-    times = []
-    for _ in range(count + 1):
-        data, key = {"data": torch.randint(256, (size,), dtype=torch.uint8)}, uuid.uuid4().hex
-        time.sleep(pause)
-        start = time.monotonic()
-        metadata = connector.put("0", "1", key, data)[2]
-        received = connector.get("0", "1", key, metadata)[0]["data"]
-        arrived = time.monotonic()
-        received.numpy().max()
-        times.append((arrived - start, time.monotonic() - start))
-    results.append(times[1:])
-print(json.dumps(results))
+    keys = [f"{run}-{size}-{i}" for i in range(count + 1)]
+    together.append([get(key, put(key, size, pause)) for key in keys][1:])
+    if not os.fork():
+        for key in keys:
+            put(key, size, pause if size <= 1 << 20 else 0.5)
+        os._exit(0)
+    apart.append([get(key) for key in keys][1:])
+    os.wait()
+print(json.dumps([together, apart]))
 """
 
 
@@ -57,16 +69,16 @@ def pause(size):
     return 0.002 if size <= 1 << 20 else 0.05
 
 
-def between_workers(size, count):
+def between_stages(size, count, process):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "hop.yaml")
-        file.write_text(PIPELINE % pause(size))
+        file.write_text(PIPELINE % (pause(size), process))
         with serve(str(file)) as url:
             messages = [{"role": "user", "content": f"{size} " * (count + 1)}]
             for _ in range(3):  # the first requests fault the pool's pages in
                 reply = OpenAI(base_url=url, api_key="none").chat.completions.create(model="hop", messages=messages)
     # The first tensor of a request also starts the next stage's job.
-    return [tuple(map(float, pair.split(","))) for pair in reply.choices[0].message.content.split()[1:]]
+    return list(map(float, reply.choices[0].message.content.split()[1:]))
 
 
 def rounds():
@@ -104,17 +116,10 @@ async def consume(url):
         results.append([])
         async with Reader(bus, request, "send") as reader:
             while chunks := await reader.read():
-                for chunk in chunks:
-                    arrived = time.monotonic()
-                    chunk.data.max()
-                    results[-1].append((arrived - chunk.sent, time.monotonic() - chunk.sent))
+                results[-1] += [time.monotonic() - chunk.sent for chunk in chunks]
     await bus.close()
     process.join()
     return [times[1:] for times in results[1::2]]  # the second round of each size finds the pool's pages in memory
-
-
-def medians(times):
-    return [1000 * statistics.median(column) for column in zip(*times, strict=True)]
 
 
 def main():
@@ -122,18 +127,17 @@ def main():
     parser.add_argument("--vllm-omni", metavar="VENV", help="an environment that has vllm-omni")
     args = parser.parse_args()
     with broker() as url:
-        rows = [[name, *medians(times)] for name, times in zip(SIZES, uvloop.run(consume(url)), strict=True)]
-    columns = ["ms", "ours", "and read once"]
+        rows = {"ours: connector": uvloop.run(consume(url))}
     if args.vllm_omni:
         plan = json.dumps([(size, count, pause(size)) for size, count in SIZES.values()])
         output = subprocess.check_output([f"{args.vllm_omni}/bin/python", "-c", PEER, plan], text=True)
-        columns += ["vLLM-Omni", "and read once", "our lead", "and read once"]
-        for row, times in zip(rows, json.loads(output.splitlines()[-1]), strict=True):
-            hop, read = medians(times)
-            row += [hop, read, hop / row[1], read / row[2]]
-    for row, size in zip(rows, SIZES.values(), strict=True):
-        row.append(medians(between_workers(*size))[0])
-    show([*columns, "ours, stage to stage"], rows)
+        rows["vLLM-Omni: put + get"], rows["vLLM-Omni: polling"] = json.loads(output.splitlines()[-1])
+    for name, process in ("ours: workers", "b"), ("ours: one worker", "a"):
+        rows[name] = [between_stages(*size, process) for size in SIZES.values()]
+    show(
+        ["median ms", *SIZES],
+        [[name, *(1000 * statistics.median(times) for times in row)] for name, row in rows.items()],
+    )
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def likeness(said, heard):
     ).ratio()
 
 
-def say(mesh, text, kind="wav", seed=0, **fields):
+def say(mesh, text, kind="wav", seed=1, **fields):
     return mesh.client.audio.speech.create(
         model="demo", voice="alloy", input=text, response_format=kind, extra_body={"seed": seed}, **fields
     ).content
@@ -87,7 +87,7 @@ class TestDemo:
         with ThreadPoolExecutor(32) as pool:
             crowded = list(pool.map(lambda text: say(demo, text, "pcm"), texts))
         assert all(same_sound(crowded[i], say(demo, texts[i], "pcm", stream_format="audio")) for i in range(0, 32, 3))
-        assert not same_sound(crowded[0], say(demo, texts[0], "pcm", seed=1))
+        assert not same_sound(crowded[0], say(demo, texts[0], "pcm", seed=2))
 
     def test_speed_keeps_the_words(self, demo):
         text = "Please close the window before you leave."

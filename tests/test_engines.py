@@ -30,8 +30,10 @@ from harness import (
     video_file,
     write_pipeline,
 )  # fmt: skip
+from stagemesh.errors import SetupError
 from stagemesh.settings import Settings
 from stagemesh_gateway.media import Decoder
+from stagemesh_llm.engine import EngineOptions
 
 pytestmark = pytest.mark.slow
 
@@ -281,6 +283,19 @@ def test_whisper(tmp_path, engine):
             assert mesh.client.audio.transcriptions.create(model="m", file=wav, **language).text == expected.strip()
         verbose = mesh.client.audio.transcriptions.create(model="m", file=wav, response_format="verbose_json")
         assert verbose.language == "english" and "weather is lovely" in verbose.segments[0].text
+
+
+def test_engine_arguments_reach_vllm(tmp_path):
+    from stagemesh_llm.vllm_engine import engine_args
+
+    given = {
+        "tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": True, "quantization": "fp8",
+        "gpu_memory_utilization": 0.4, "enable_prefix_caching": False, "max_num_seqs": 3,
+    }  # fmt: skip
+    arguments = engine_args(tmp_path, EngineOptions(vllm=given))
+    assert {key: getattr(arguments, key) for key in given} == given
+    with pytest.raises(SetupError, match="tensor_paralel_size"):
+        engine_args(tmp_path, EngineOptions(vllm={"tensor_paralel_size": 2}))
 
 
 def test_a_lora_adapter_on_vllm(tmp_path):

@@ -45,7 +45,7 @@ def test_an_install_answers_a_spoken_question(tmp_path, wheel, source):
     with Cluster(tmp_path, command) as cluster:
         client = cluster.serve("demo").client
         question = client.audio.speech.create(
-            model="demo", voice="alloy", input="What is the capital of France?"
+            model="demo", voice="alloy", input="What is the capital of France?", extra_body={"seed": 1}
         ).content
         spoken = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
         reply = client.chat.completions.create(

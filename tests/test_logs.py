@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import nats.errors
 import numpy as np
+import psutil
 import pytest
 
 from stagemesh.bus import wire
@@ -154,6 +155,23 @@ def test_a_large_payload_is_mapped_or_pulled_and_never_read_stale(on_bus, shm_mb
             await wire.load(consumer.pool, handle, Audio)
 
     on_bus(scenario, shm_mb=shm_mb)
+
+
+def test_an_idle_pool_gives_its_memory_back(on_bus):
+    async def scenario(request, producer, consumer, _):
+        def shared():
+            return psutil.Process().memory_info().shared
+
+        before = shared()
+        for name in ("first", "after a rest"):
+            handle = wire.store(producer.pool, name, Audio(np.ones(10**7, np.float32), 1))
+            producer.pool.tidy(idle=0)
+            assert (await wire.load(consumer.pool, handle, Audio)).samples.all() and shared() > before + 3e7
+            producer.pool.release(name)
+            producer.pool.tidy(idle=0)
+            assert shared() < before + 1e7
+
+    on_bus(scenario)
 
 
 def test_another_hosts_segment_number_is_not_taken_for_ours(on_bus):

@@ -54,12 +54,14 @@ def engine_for(path, dtype="auto", **native):
     return NativeEngine(path, EngineOptions(dtype=dtype, native=NativeOptions(device="cpu", **native)), lambda: 1)
 
 
-def submit(engine, prompt, count, seed=0, output=(), embeds=None, **params):
+def submit(engine, prompt, count, seed=0, output=(), embeds=None, media=(), **params):
     tokens, ends = [], []
     job = Job(
         Request("r", "", "completion", {"s": Step([], Params())}, seed, 0), "s", [], lambda _, end: ends.append(end)
     )
-    sequence = Sequence(job, Input(prompt, embeds), Params(**params), count, frozenset(), tokens.append, list(output))
+    sequence = Sequence(
+        job, Input(prompt, embeds, dict(media)), Params(**params), count, frozenset(), tokens.append, list(output)
+    )
     sequence.tokens, sequence.ends = tokens, ends
     engine.submit(sequence)
     return sequence
@@ -88,6 +90,29 @@ def test_a_crowded_batch_equals_transformers(tmp_path, name, stored):
         assert [token.logprobs[0][1] for token in sequence.tokens] == pytest.approx(
             logits.log_softmax(-1).amax(-1).tolist(), abs=1e-4
         )
+
+
+def test_an_uncovered_vision_model_keeps_each_sequences_positions_apart(tmp_path):
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 100.0}
+    config = transformers.Qwen2VLConfig(
+        text_config={key: value for key, value in SHAPE.items() if key != "head_dim"}
+        | {"rope_parameters": rope, "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None},
+        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2},
+        image_token_id=299, vision_start_token_id=298,
+    )  # fmt: skip
+    (reference := transformers.Qwen2VLForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    engine, sequences = engine_for(tmp_path), []
+    for side in (4, 12):
+        ids = [5, 298, *[299] * (side * side // 4), 6, 7]
+        media = {"pixel_values": torch.randn(side * side, 1176), "image_grid_thw": torch.tensor([[1, side, side]])}
+        media["mm_token_type_ids"] = (torch.tensor([ids]) == 299).int()
+        sequences.append(submit(engine, ids, 12, media=media, temperature=0))
+    sequences.append(submit(engine, [1, 2, 3], 12, temperature=0))
+    finish(engine)
+    for sequence in sequences:
+        ids, reference.model.rope_deltas = torch.tensor([sequence.input.ids]), None
+        assert sequence.output == reference.generate(ids, **sequence.input.media, max_new_tokens=12)[0, -12:].tolist()
 
 
 @pytest.fixture(scope="module")

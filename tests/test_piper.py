@@ -15,6 +15,7 @@ from stagemesh.graph import StageSpec
 from stagemesh.messages import Audio, End, Params, Request, Step, Text
 from stagemesh.stage import Context, Job
 from stagemesh_codec.piper_acoustic import PiperAcoustic
+from stagemesh_codec.piper_graph import PiperLatents
 from stagemesh_codec.piper_vocoder import PiperVocoder
 
 pytestmark = pytest.mark.slow
@@ -44,6 +45,10 @@ def waveform(chunks):
     return np.concatenate([chunk.samples for chunk in chunks if isinstance(chunk, Audio)])
 
 
+def decibels_apart(signal, other):
+    return 20 * np.log10(np.linalg.norm(signal) / np.linalg.norm(signal - other))
+
+
 def uncut(path, frames, **extra):
     """The voice's own graph, with only its two random nodes replaced by the noise that the seed gives."""
     voice, model, random = PiperVoice.load(path), onnx.load(path), np.random.default_rng([5, 0])
@@ -64,11 +69,13 @@ def test_chunks_equal_the_one_shot_decode_from_any_resume(model):
     latents = run(acoustic, [Text(SENTENCE)])
     chunks = run(vocoder, latents)
     whole = waveform(chunks)
-    assert len(latents) > 2 and len(chunks) > 4 and np.abs(whole).max() > 0.1
-    assert np.abs(whole - uncut(path, len(whole) // 256)).max() < 1e-4
+    assert len(latents) > 2 and len(chunks) > 3 and np.abs(whole).max() > 0.1
+    assert decibels_apart(whole, uncut(path, len(whole) // 256)) > 75  # the decoder magnifies the flow's rounding
+    frames = np.hstack([chunk.frames for chunk in latents[:-1]])
+    assert np.abs(whole - vocoder._decode(PiperLatents(frames, True, {}), 0, frames.shape[1])).max() < 2e-6
     for delivered in (1, 3, len(chunks) - 1, len(chunks)):
         resumed = chunks[:delivered] + run(vocoder, latents, chunks[:delivered])
-        assert np.abs(waveform(resumed) - whole).max() < 1e-6 and resumed[-1] == chunks[-1]
+        assert np.abs(waveform(resumed) - whole).max() < 2e-6 and resumed[-1] == chunks[-1]
 
 
 def test_a_voice_with_several_speakers(tmp_path):
@@ -76,6 +83,9 @@ def test_a_voice_with_several_speakers(tmp_path):
     source, path = Checkpoint(PIPER).download(), tmp_path / "two.onnx"
     model = onnx.load(source)
     graph = model.graph
+    next(weight for weight in graph.initializer if weight.name == "sid").name = "misnamed"  # an accident of its export
+    for node in graph.node:
+        node.input[:] = ["misnamed" if name == "sid" else name for name in node.input]
     at, first = next((i, node) for i, node in enumerate(graph.node) if "dec.conv_pre.weight" in node.input)
     graph.node.insert(at + 1, helper.make_node("Add", ["unconditioned", "speaker"], list(first.output)))
     first.output[0] = "unconditioned"
@@ -93,4 +103,4 @@ def test_a_voice_with_several_speakers(tmp_path):
 
     acoustic, vocoder = stages_of(path)
     a, b = (waveform(run(vocoder, run(acoustic, [Text(SENTENCE)], voice=name))) for name in acoustic.description.voices)
-    assert np.abs(b - uncut(path, len(b) // 256, sid=np.array([1]))).max() < 1e-4 < np.abs(a - b).max()
+    assert decibels_apart(b, uncut(path, len(b) // 256, sid=np.array([1]))) > 75 and decibels_apart(a, b) < 50

@@ -42,11 +42,11 @@ def test_clauses_end_where_a_reader_would_pause():
     assert without_markdown("## **Two** * `three`") == "Two * three"
 
 
-@given(st.floats(0.01, 0.5))
+@given(st.floats(0.01, 0.6))
 def test_chunks_grow_without_starving_the_listener(real_time_factor):
     listener, now, sizes = Listener(0), 0, []
-    for _ in range(30):
-        sizes.append(listener.next_chunk(now, 0.2, 3))
+    for _ in range(60):
+        sizes.append(listener.next_chunk(now, 0.2, 3, real_time_factor))
         now += sizes[-1] * real_time_factor
         assert len(sizes) == 1 or now <= listener.dry_at
         listener.sent(sizes[-1], now)

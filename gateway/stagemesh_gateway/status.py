@@ -56,7 +56,7 @@ async def health(request: Request) -> Response:
     mesh = _need_broker(request)
     registry = mesh.client.registry
     served, workers = registry.models(), await registry.workers()
-    awaited = {*mesh.settings.expected_models, *registry.starting()} - set(served)
-    if not served or awaited or any(unserved(model, workers) for model in served.values()):
+    names = mesh.settings.expected_models or [*served, *registry.starting()]
+    if not names or any(name not in served or unserved(served[name], workers) for name in names):
         return json_reply({"status": "unhealthy"}, 503)
     return json_reply({"status": "healthy"})

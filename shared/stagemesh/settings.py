@@ -34,7 +34,7 @@ class Settings(BaseSettings):
     max_pixels: int = Field(128_000_000, ge=1)
     video_frames: int = Field(8, ge=1)
     media_networks: list[IPv4Network | IPv6Network] = []  # private networks that media URLs may reach
-    expected_models: list[str] = []  # /health is 503 until these are served
+    expected_models: list[str] = []  # the models that /health is about; by default, all
 
     def check_exposure(self) -> None:
         try:

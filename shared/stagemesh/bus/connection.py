@@ -75,7 +75,7 @@ class Bus:
     async def _keep_house(self) -> None:
         while True:
             await asyncio.sleep(10)
-            self.pool.forget_peers(idle=30)
+            self.pool.tidy(idle=30)
 
     async def _create_streams(self) -> None:
         age = self.settings.request_timeout + 60

@@ -8,6 +8,7 @@ import asyncio
 import bisect
 import ctypes
 import itertools
+import mmap
 import struct
 import time
 import uuid
@@ -27,7 +28,7 @@ from stagemesh.bus.calls import cancellable
 PIECE = 512 << 10
 HEADER = 64  # before the segment (its owner and size) and before each slot (its generation); keeps tensors aligned
 _OWNER, _GENERATION, _ASK = struct.Struct("<32sQ"), struct.Struct("<Q"), struct.Struct("<QQ")
-_CREATE, _READ_ONLY, _REMOVE = 0o1600, 0o10000, 0
+_CREATE, _READ_ONLY, _REMOVE, _FREE_PAGES = 0o1600, 0o10000, 0, 9
 
 _libc = ctypes.CDLL(None)
 _libc.shmat.restype = ctypes.c_ssize_t
@@ -108,7 +109,8 @@ class Pool:
         self._peers: dict[str, tuple[memoryview, float]] = {}
         self._extents = Extents(0, 0)
         self._segment: int = _libc.shmget(0, ctypes.c_size_t(size), _CREATE)
-        address = _libc.shmat(self._segment, None, 0)
+        self._address = address = _libc.shmat(self._segment, None, 0)
+        self._last_put = 0.0
         _libc.shmctl(self._segment, _REMOVE, None)
         if address != -1:  # with no shared memory, everything spills
             self._memory = _view(address, size)
@@ -124,7 +126,7 @@ class Pool:
         if slot is None:
             self._live[handle.generation] = memoryview(b"".join(parts))
         else:
-            handle.segment, handle.offset = self._segment, slot
+            handle.segment, handle.offset, self._last_put = self._segment, slot, time.monotonic()
             _GENERATION.pack_into(self._memory, slot, handle.generation)
             position = start = slot + HEADER
             for part in parts:  # numpy copies without the GIL, so a model's thread carries on
@@ -154,9 +156,14 @@ class Pool:
                 return memory[handle.offset + HEADER :][: handle.size]
         return await self._pull(handle)
 
-    def forget_peers(self, idle: float) -> None:
-        """Unmaps pools not read lately, since a mapping keeps a dead producer's memory alive."""
-        self._peers = {owner: peer for owner, peer in self._peers.items() if peer[1] > time.monotonic() - idle}
+    def tidy(self, idle: float) -> None:
+        """Gives back an idle pool's pages, and unmaps idle peers: a mapping keeps a dead producer's memory alive."""
+        since = time.monotonic() - idle
+        self._peers = {owner: peer for owner, peer in self._peers.items() if peer[1] > since}
+        if not self._handles and 0 < self._last_put < since:
+            start, size = ctypes.c_void_p(self._address + mmap.PAGESIZE), len(self._memory) - mmap.PAGESIZE
+            _libc.madvise(start, ctypes.c_size_t(size), _FREE_PAGES)
+            self._last_put = 0
 
     async def _pull(self, handle: Handle) -> memoryview:
         data = np.empty(handle.size, np.uint8).data

@@ -116,12 +116,12 @@ class Assignment:
 
         def sink(output: Output) -> None:
             nonlocal handovers
-            writer.append(output)
             if handovers is None and output != End("cancelled"):
                 with suppress(RuntimeError):  # the task group is being torn down, and this job with it
                     handovers = self._start_readers(writer, local=True)
             for handover in handovers or ():
                 handover.outputs.put_nowait(output)
+            writer.append(output)  # last, so that a stage in this process does not wait for the copy into the log
 
         return sink
 

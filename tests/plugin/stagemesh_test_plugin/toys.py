@@ -107,12 +107,7 @@ class Digest(Toy):
 
 
 class Stopwatch(Toy):
-    """Seconds from the emit of each tensor to its arrival here, and to the end of one pass over it."""
+    """Seconds from the emit of each tensor to its arrival here."""
 
     async def run(self, job, inputs):
-        times = []
-        async for chunk in inputs:
-            arrived = time.monotonic()
-            chunk.data.max()
-            times.append(f"{arrived - chunk.sent},{time.monotonic() - chunk.sent} ")
-        yield Text("".join(times))
+        yield Text(" ".join([str(time.monotonic() - chunk.sent) async for chunk in inputs]))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MARGIN = 4  # a chunk is expected to take at most a quarter of the listener's buffer to decode
+
 
 @dataclass
 class Listener:
@@ -12,6 +14,9 @@ class Listener:
     def sent(self, seconds: float, now: float) -> None:
         self.dry_at = max(self.dry_at, now) + seconds
 
-    def next_chunk(self, now: float, shortest: float, longest: float) -> float:
-        """Seconds to decode: as many as the listener has in hand, so that chunks double as its buffer does."""
-        return min(longest, max(shortest, self.dry_at - now))
+    def next_chunk(self, now: float, shortest: float, longest: float, cost: float) -> float:
+        """Seconds to decode: as many as can safely be made while the listener plays what it has in hand.
+
+        `cost` is the seconds that a second of audio has lately taken.
+        """
+        return min(longest, max(shortest, (self.dry_at - now) / (MARGIN * cost)))

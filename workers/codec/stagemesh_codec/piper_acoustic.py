@@ -15,6 +15,7 @@ from stagemesh_codec.clauses import Clauses, without_markdown
 from stagemesh_codec.piper_graph import Piece, PiperLatents, PiperOptions, Voice
 
 FRAMES_PER_CHUNK = 256  # 200 KB: it travels inside its message, and so outlives this worker
+THREADS = 2  # the same on every machine, so that each replica rounds alike
 MAX_PHONEMES = 600  # the encoder is quadratic, and 300 characters of digits or symbols can be thousands
 
 
@@ -26,7 +27,7 @@ class PiperAcoustic(GeneratorStage):
         self._config = PiperConfig.from_dict(config)
         self._phonemizer = PiperVoice(session=None, config=self._config)
         voice = Voice(path)
-        self._encoder, self._flow = (Piece(model) for model in voice.acoustic())
+        self._encoder, self._flow = (Piece(model, THREADS) for model in voice.acoustic())
         self._names = voice.duration_noise, voice.prior, voice.latent_noise, voice.latents
         self._speaker_names = voice.decoder_inputs[1:]
         self._speakers: dict[str, int] = dict(self._config.speaker_id_map or {config.get("dataset", path.stem): 0})

@@ -32,11 +32,12 @@ class PiperLatents(Chunk):
 
 
 class Piece:
-    """A part of the graph. It runs on the calling thread alone, and several threads may call it at once."""
+    """A part of the graph. Several threads may call it at once."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, threads: int) -> None:
         settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = 1, 3
+        settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other stages need the cores
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
         self.inputs, self._outputs = (
             [value.name for value in side] for side in (model.graph.input, model.graph.output)

@@ -36,11 +36,12 @@ class PiperVocoder(Stage):
         options, path = context.options(PiperOptions), context.model_path()
         self._rate: int = json.loads(Path(f"{path}.json").read_bytes())["audio"]["sample_rate"]
         voice = Voice(path)
-        self._decoder = Piece(voice.decoder())
+        self._decoder = Piece(voice.decoder(), threads=1)
         self._threads, self._cores = ThreadPoolExecutor(), context.cores
         self._hop, self._context = voice.decoder_geometry()
         self._example = voice.blank_latents()
         self._streams: dict[Job, _Stream] = {}
+        self._cost = 1.0
         self.slots = options.slots
         self.description = Description(("chat", "speech"))
 
@@ -92,21 +93,25 @@ class PiperVocoder(Stage):
 
     def step(self) -> bool:
         windows: list[tuple[Job, Future[Tensor]]] = []
-        for _ in range(self._cores()):
+        start, longest = time.monotonic(), 0
+        for cores in range(self._cores(), 0, -1):
             if ready := [job for job, stream in self._streams.items() if self._available(stream)]:
                 job = min(ready, key=lambda job: self._streams[job].listener.dry_at)
-                windows.append((job, self._start_window(self._streams[job])))
+                windows.append((job, self._start_window(self._streams[job], start, max(1, cores // len(ready)))))
         for job, samples in windows:
             with job.guard():
                 job.emit(Audio(samples.result(), self._rate))
+                longest = max(longest, len(samples.result()))
         for job, _ in windows:
             self._finish_if_done(job, self._streams[job])
+        self._cost = (time.monotonic() - start) / max(SHORTEST, longest / self._rate) if windows else self._cost
         return bool(windows)
 
-    def _start_window(self, stream: _Stream) -> Future[Tensor]:
-        now = time.monotonic()
-        seconds = stream.listener.next_chunk(now, SHORTEST, MOST_SAMPLES / self._rate)
-        frames = min(int(seconds * self._rate) // self._hop, self._available(stream))
+    def _start_window(self, stream: _Stream, now: float, cores: int) -> Future[Tensor]:
+        """`cores` is how many windows of this stream the step still has room for."""
+        per_second, available = self._rate / self._hop, self._available(stream)
+        longest = min(MOST_SAMPLES / self._rate, max(SHORTEST, (available + cores) / per_second / cores))
+        frames = min(available, int(stream.listener.next_chunk(now, SHORTEST, longest, self._cost) * per_second))
         samples = self._threads.submit(self._decode, stream.utterances[0], stream.position, frames)
         stream.listener.sent(frames * self._hop / self._rate, now)
         self._advance(stream, frames)
