@@ -163,6 +163,7 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
         ("chat/completions", CHAT | {"tools": TOOLS, "tool_choice": {"type": "custom"}}, 400, "tool_choice"),
         ("chat/completions", CHAT | {"top_logprobs": 2}, 400, "top_logprobs"),
         ("chat/completions", CHAT | {"audio": SPOKEN["audio"]}, 400, "audio"),
+        ("chat/completions", CHAT | {"messages": user("") * 20_000}, 413, None),
         ("chat/completions", b"{", 400, None),
         ("chat/completions", b"[" * 100_000, 400, None),
         ("chat/completions", b'{"metadata":' + b"[" * 70 + b"]" * 70 + b"}", 400, None),

@@ -64,6 +64,16 @@ def test_sound_is_mixed_down_and_resampled(layout):
     assert len(samples) == pytest.approx(16000, abs=2) and np.abs(np.fft.rfft(samples[:16000], 16000)).argmax() == 440
 
 
+def test_joined_recordings_are_read_to_the_end():
+    first, second = (
+        audio_file(SINE, "mp3", "libmp3lame"),
+        audio_file(SINE, "mp3", "libmp3lame", out_rate=44100, layout="stereo"),
+    )
+    assert len(Decoder(Settings()).audio(first + first + second, "p", 16000).samples) / 16000 == pytest.approx(
+        3, abs=0.3
+    )
+
+
 @pytest.mark.parametrize("count", [1, 5, 300])
 def test_video_frames_are_evenly_spaced(count):
     shades = np.linspace(0, 255, count)

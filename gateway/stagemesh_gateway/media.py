@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain, groupby
 
 import av
 import numpy as np
@@ -50,17 +51,11 @@ class Decoder:
     def audio(self, data: bytes, param: str, rate: int) -> Audio:
         pieces, limit = [], self._settings.max_audio_seconds
         with _open(data, param, "audio") as container:
-            resampler = av.AudioResampler("fltp", rate=rate, frame_size=rate)
-            frames = container.decode(audio=0)
-            while True:
-                frame = next(frames, None)
-                for resampled in resampler.resample(frame):
-                    pieces.append(resampled.to_ndarray().mean(axis=0))
-                    self._audio_seconds += resampled.samples / rate
+            for frame in _resampled(_sound_frames(container), rate):
+                pieces.append(frame.to_ndarray().mean(axis=0))
+                self._audio_seconds += frame.samples / rate
                 if self._audio_seconds > limit:
                     raise RequestError(f"The audio is over the limit of {limit:g} seconds.", param, 413)
-                if frame is None:
-                    break
             samples = np.concatenate(pieces)
         return Audio(np.nan_to_num(samples, copy=False, posinf=1, neginf=-1), rate)
 
@@ -88,6 +83,21 @@ class Decoder:
             if not frames:
                 raise ValueError
         return Video(frames)
+
+
+def _sound_frames(container: "av.container.InputContainer") -> Iterator[av.AudioFrame]:
+    """Passes over a packet that is not sound, as players do: a tag between two joined MP3s, or a scratch."""
+    stream = container.streams.audio[0]
+    for packet in container.demux(stream):
+        with suppress(av.InvalidDataError):
+            yield from stream.decode(packet)
+
+
+def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
+    for _, alike in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
+        resampler = av.AudioResampler("fltp", rate=rate, frame_size=rate)
+        for frame in chain(alike, [None]):
+            yield from resampler.resample(frame)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from stagemesh.errors import RequestError
 
-MAX_DEPTH = 64
+MAX_DEPTH, MAX_VALUES, MAX_CONTAINERS = 64, 1_100_000, 50_000
 T = TypeVar("T", bound=BaseModel)
 
 
@@ -17,7 +17,7 @@ def parse(kind: type[T], raw: bytes) -> T:
         data = json.loads(raw)
         if not isinstance(data, dict):
             raise ValueError("expected an object")
-        _check_depth(data)
+        _check_shape(data)
         msgspec.msgpack.encode(data)  # what the bus cannot carry: lone surrogates, and integers over 64 bits
     except RecursionError:
         raise RequestError(f"The JSON is nested more than {MAX_DEPTH} deep.") from None
@@ -26,9 +26,14 @@ def parse(kind: type[T], raw: bytes) -> T:
     return validate(kind, data)
 
 
-def _check_depth(data: Any) -> None:
-    level = [data]
+def _check_shape(data: Any) -> None:
+    """Checking a million tiny messages one by one would block every other request."""
+    level, values, containers = [data], 0, 0
     for _ in range(MAX_DEPTH):
+        values, containers = values + sum(map(len, level)), containers + len(level)
+        if values > MAX_VALUES or containers > MAX_CONTAINERS:
+            message = f"The JSON has over {MAX_VALUES:,} values, or over {MAX_CONTAINERS:,} objects and arrays."
+            raise RequestError(message, status=413)
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,10 +54,21 @@ class Checkpoint:
         if self.local:
             return Path(self.model)
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
 
-        with self._hub() as (repo, file):
+        class Passing(tqdm):
+            """The hub leaves its stacked bars open on the screen, where the next lines would overwrite them."""
+
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs | {"leave": False})
+                bars.callback(self.close)
+
+        with ExitStack() as bars, self._hub() as (repo, file):
             patterns = [file, f"{file}.json"] if file else FILES
-            return Path(snapshot_download(repo, revision=self.revision, allow_patterns=patterns)) / file
+            return (
+                Path(snapshot_download(repo, revision=self.revision, allow_patterns=patterns, tqdm_class=Passing))
+                / file
+            )
 
     def _config_path(self) -> Path:
         if self.local:
