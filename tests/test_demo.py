@@ -20,9 +20,9 @@ LONG_TEXT = (
     "The harbour was quiet before dawn. A single boat moved across the water, and its engine woke the birds. "
     "Maria stood on the deck with a cup of coffee, watching the hills turn from grey to green. "
     "She had promised her brother that she would return before winter. The letter in her pocket was already old, "
-    "but she read it again every morning. Nobody in the village knew why she had left, and she did not plan to explain. "
+    "but she read it again every morning. Nobody in the village knew why she had left, and she would not explain. "
     "When the bell of the church began to ring, she picked up her bag and walked slowly toward the bridge. "
-    "The baker was opening his shop, and the smell of bread filled the narrow street. He looked at her for a long time. "
+    "The baker was opening his shop, and the smell of bread filled the narrow street. He looked at her a long time. "
     "Then he smiled, and asked whether she still liked apples. It was the first question that she was glad to answer."
 )
 

@@ -9,6 +9,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 
+from stagemesh import heap
 from stagemesh.bus.connection import Bus
 from stagemesh.client import Client
 from stagemesh.errors import RequestError
@@ -50,6 +51,7 @@ def create_app(mesh: Mesh) -> FastAPI:
 
 
 async def run(settings: Settings) -> None:
+    heap.keep_small()
     bus = await Bus.connect(settings)
     client = Client(bus)
     transcripts, _ = await asyncio.gather(bus.bucket(TRANSCRIPTS, TRANSCRIPT_SECONDS), client.registry.start())

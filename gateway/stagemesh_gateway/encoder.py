@@ -11,6 +11,7 @@ import av.filter
 from stagemesh.messages import Audio
 
 RATE = 24000
+FRAME = 4096  # FFmpeg keeps several buffers the size of the largest frame, for as long as the encoder lives
 FORMATS = {  # container, codec, bits a second, Content-Type
     "mp3": ("mp3", "libmp3lame", 96_000, "audio/mpeg"),
     "opus": ("ogg", "libopus", 48_000, "audio/ogg"),
@@ -54,8 +55,8 @@ class Encoder:
 
     def _add(self, chunks: list[Audio]) -> bytes:
         for chunk in chunks:
-            if len(chunk.samples):
-                frame = av.AudioFrame.from_ndarray(chunk.samples[None], "flt", "mono")
+            for start in range(0, len(chunk.samples), FRAME):
+                frame = av.AudioFrame.from_ndarray(chunk.samples[None, start : start + FRAME], "flt", "mono")
                 frame.sample_rate, frame.pts, frame.time_base = chunk.rate, self._samples_in, Fraction(1, chunk.rate)
                 self._samples_in += frame.samples
                 self._graph = self._graph or self._filters(chunk.rate)

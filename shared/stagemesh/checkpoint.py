@@ -57,7 +57,7 @@ class Checkpoint:
         from huggingface_hub.utils.tqdm import tqdm
 
         class Passing(tqdm):
-            """The hub leaves its stacked bars open on the screen, where the next lines would overwrite them."""
+            """The hub leaves its stacked bars on the screen, for the next lines to overwrite."""
 
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 super().__init__(*args, **kwargs | {"leave": False})

@@ -4,10 +4,8 @@ A pool of compute threads waits at a barrier after every operation, so it crawls
 its cores. Each stage therefore says on a shared board when it is computing, and sizes its pool by how many are.
 """
 
-import ctypes
 import mmap
 import os
-import platform
 import random
 import socket
 import time
@@ -18,15 +16,6 @@ import numpy as np
 
 PLACES = 512
 LONGEST_STEP = 2.0  # seconds for which a stage that was killed in a step still counts
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
-
-
-def tune_process() -> None:
-    """Keeps freed activations in the heap. By default glibc returns them, and each step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        for setting, megabytes in (_MMAP_THRESHOLD, 32), (_TRIM_THRESHOLD, 256), (_TOP_PAD, 64):
-            mallopt(setting, megabytes << 20)
 
 
 class Cores:

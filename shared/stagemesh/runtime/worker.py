@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 
-from stagemesh import targets
+from stagemesh import heap, targets
 from stagemesh.bus import jobs, wire
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.pool import Stale
@@ -15,7 +15,7 @@ from stagemesh.bus.registry import Listing, WorkerInfo, announce
 from stagemesh.graph import Node, Pipeline
 from stagemesh.messages import Request
 from stagemesh.runtime.assignment import Assignment
-from stagemesh.runtime.cpu import Cores, tune_process
+from stagemesh.runtime.cpu import Cores
 from stagemesh.runtime.host import Host
 from stagemesh.settings import Settings
 
@@ -90,7 +90,7 @@ async def _watch(host: Host) -> None:
 
 
 async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None:
-    tune_process()
+    heap.keep_warm()
     bus = await Bus.connect(settings)
     hosts = {}
     for name in stages:  # one by one: imports and model loaders are not thread-safe

@@ -101,7 +101,8 @@ class VllmEngine(Engine):
             sampling = SamplingParams(
                 **settings, top_p=max(1e-9, 1 if params.top_p is None else params.top_p), seed=sequence.job.seed,
                 max_tokens=sequence.max_tokens - len(prefilled), stop_token_ids=list(sequence.end_tokens),
-                ignore_eos=not sequence.end_tokens, structured_outputs=sequence.structure and sequence.structure.grammar,
+                structured_outputs=sequence.structure and sequence.structure.grammar,
+                ignore_eos=not sequence.end_tokens,
                 extra_args={FORCED: forced} if forced else None, detokenize=False, output_kind=RequestOutputKind.DELTA,
             )  # fmt: skip
         except (ValueError, VLLMValidationError) as error:
