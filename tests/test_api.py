@@ -205,8 +205,8 @@ def test_no_message_limit_shows(mesh, megabytes):
 
 def test_an_oversized_body_is_refused_before_it_is_sent(mesh):
     with socket.create_connection(("127.0.0.1", mesh.port), 30) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {41 << 20}\r\n\r\n"
-        connection.sendall(head.encode())
+        head = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {41 << 20}"
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
