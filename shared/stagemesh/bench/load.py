@@ -77,7 +77,7 @@ def _take_event(sample: Sample, event: dict[str, Any], now: float) -> None:
         sample.hear(base64.b64decode(event["audio"]), now)
     for choice in event.get("choices", ()):
         delta = choice.get("delta") or {}
-        audio = {"data": delta.get("content")} if event.get("modality") == "audio" else delta.get("audio") or {}
+        audio: Any = {"data": delta.get("content")} if event.get("modality") == "audio" else delta.get("audio") or {}
         if audio.get("data"):  # `modality` marks vLLM-Omni's way of sending it
             sample.hear(base64.b64decode(audio["data"]), now)
         elif choice.get("text") or delta.get("content") or audio.get("transcript"):

@@ -39,7 +39,9 @@ def linear(weight: Tensor, bias: Tensor | None, place: Placement) -> Linear:
 
 def fuse(place: Placement, *layers: nn.Linear) -> Linear:
     """One product for layers that share their input; the outputs are side by side."""
-    biases = [layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers]
+    biases: list[Tensor] = [
+        layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers
+    ]
     bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
     return linear(torch.cat([layer.weight.data for layer in layers]), bias, place)
 
