@@ -1,15 +1,18 @@
 """Graphs, replicas and failures, on stages whose output is known."""
 
+import asyncio
 import signal
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+import nats
 import numpy as np
 import openai
 import pytest
 from stagemesh_test_plugin.toys import blob, tone, words
 
 from harness import SPOKEN, collect, pcm, toy, until, user, write_pipeline
+from stagemesh.bus.connection import JOBS
 
 
 @pytest.fixture
@@ -177,6 +180,25 @@ def test_a_request_ends_when_its_stage_or_its_time_is_gone(cluster, gateway):
     with pytest.raises(openai.InternalServerError, match="no replica") as caught:
         cluster.gateway(replica_timeout=0.5).client.chat.completions.create(**request)
     assert caught.value.status_code == 503
+
+
+def test_a_full_queue_refuses_new_requests_and_loses_none(cluster, gateway):
+    async def limit_queue(jobs):
+        connection = await nats.connect(cluster.env["STAGEMESH_NATS_URL"])
+        stream = connection.jetstream()
+        await stream.update_stream((await stream.stream_info(JOBS)).config.evolve(max_msgs=jobs))
+        await connection.close()
+
+    start(cluster, gateway, chain(cluster), "words", "upper", "tone")
+    asyncio.run(limit_queue(1))
+    with ThreadPoolExecutor() as pool:
+        accepted = pool.submit(speak_through, gateway, lambda: None, 20)  # its later stages find the queue full
+        until(lambda: gateway.request("/v1/mesh")[1]["queues"]["chain/words"]["held"])
+        with pytest.raises(openai.RateLimitError) as caught:
+            gateway.client.chat.completions.create(model="chain", messages=user("hi"))
+        assert caught.value.response.headers["retry-after"] == "1"
+        asyncio.run(limit_queue(100))
+        accepted.result()
 
 
 def test_a_new_version_takes_over_once_all_its_stages_are_up(cluster, gateway):

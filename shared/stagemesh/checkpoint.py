@@ -60,7 +60,7 @@ class Checkpoint:
             """The hub leaves its stacked bars on the screen, for the next lines to overwrite."""
 
             def __init__(self, *args: Any, **kwargs: Any) -> None:
-                super().__init__(*args, **kwargs | {"leave": False})
+                super().__init__(*args, **kwargs | {"leave": False})  # type: ignore[no-untyped-call]
                 bars.callback(self.close)
 
         with ExitStack() as bars, self._hub() as (repo, file):

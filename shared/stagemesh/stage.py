@@ -130,7 +130,10 @@ class Stage(ABC):
 
     @abstractmethod
     def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
-        """The next chunk of the input `source`, from its start even after a resume. None ends that input."""
+        """The next chunk of the input `source`, from its start even after a resume. None ends that input.
+
+        Its tensors may be shared memory, which is reused once the request is over. Copy what must outlast the job.
+        """
 
     @abstractmethod
     def step(self) -> bool:

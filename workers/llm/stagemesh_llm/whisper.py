@@ -85,7 +85,10 @@ class WhisperStage(EngineStage):
                     if message is not work.conversation.messages[-1] and (key := _digest(part.audio)) in self._heard:
                         message.parts[i] = Part(text=self._heard[key])
                     else:
-                        work.clips[id(part.audio)] = _Clip(part.audio, language, split(part.audio.samples))
+                        # A copy, because its words are remembered: once a request is cancelled, the shared memory
+                        # behind its input may pass to another request.
+                        audio = Audio(part.audio.samples.copy(), part.audio.rate)
+                        work.clips[id(part.audio)] = _Clip(audio, language, split(audio.samples))
         elif chunk is None:
             work.waiting.extend(
                 (clip, span) for clip in work.clips.values() for span in clip.spans if span[0] not in clip.windows
