@@ -41,6 +41,13 @@ def until(condition, seconds=120):
     return result
 
 
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def write_pipeline(folder, name, **stages):
     file = Path(folder, f"{name}.yaml")
     file.write_text(yaml.safe_dump({"name": name, "stages": stages}, sort_keys=False))

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import signal
 
 import numpy as np
@@ -21,6 +22,7 @@ from harness import (
     SPOKEN,
     WHISPER,
     Cluster,
+    alive,
     collect,
     image_file,
     toy,
@@ -296,6 +298,17 @@ def test_engine_arguments_reach_vllm(tmp_path):
     assert {key: getattr(arguments, key) for key in given} == given
     with pytest.raises(SetupError, match="tensor_paralel_size"):
         engine_args(tmp_path, EngineOptions(vllm={"tensor_paralel_size": 2}))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_vllm_leaves_nothing_behind(tmp_path, number):
+    files = set(os.listdir("/dev/shm"))
+    with Cluster(tmp_path, **VLLM_ENV) as cluster:
+        mesh = cluster.serve(write_pipeline(tmp_path, "m", llm=stage("chat", SMOLLM, "vllm", max_model_len=256)))
+        family = psutil.Process(mesh.process.pid).children(recursive=True)
+        mesh.process.send_signal(number)
+        until(lambda: not any(map(alive, family)), 30)
+    assert set(os.listdir("/dev/shm")) <= files
 
 
 def test_a_lora_adapter_on_vllm(tmp_path):

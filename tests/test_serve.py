@@ -12,7 +12,7 @@ import psutil
 import pytest
 from stagemesh_test_plugin.toys import words
 
-from harness import collect, free_port, toy, until, user, write_pipeline
+from harness import alive, collect, free_port, toy, until, user, write_pipeline
 
 
 @pytest.fixture
@@ -34,12 +34,6 @@ def test_nothing_is_left_behind(cluster, file, number):
     assert "nats-server" in [process.name() for process in family] and segments_of(family)
     mesh.process.send_signal(number)
     assert mesh.process.wait(60) == (-9 if number == signal.SIGKILL else 0)
-
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
 
     until(lambda: not any(map(alive, family)) and not segments_of(family), 30)
     assert set(os.listdir("/dev/shm")) <= files
