@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,11 +16,6 @@ from rich.table import Table
 from stagemesh.local import broker as local_broker
 
 STAGEMESH = [sys.executable, "-m", "stagemesh"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager
@@ -48,7 +42,7 @@ def running(command, port, env=None, path="/health"):
 @contextmanager
 def serve(*arguments):
     with tempfile.TemporaryDirectory() as data:
-        port = free_port()
+        port = local_broker.free_port()
         with running([*STAGEMESH, "serve", *arguments, "--port", str(port), "--data-dir", data], port) as (_, url):
             yield url
 

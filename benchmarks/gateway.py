@@ -8,9 +8,10 @@ from pathlib import Path
 import psutil
 from openai import OpenAI
 
-from common import STAGEMESH, broker, free_port, running, serve, show
+from common import STAGEMESH, broker, running, serve, show
 from stagemesh.bench import load
 from stagemesh.bench.workload import Workload
+from stagemesh.local.broker import free_port
 
 
 def main():

@@ -5,9 +5,10 @@ import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 
-from common import free_port, running, serve, show, timed
+from common import running, serve, show, timed
 from stagemesh.bench import load, report
 from stagemesh.bench.workload import Workload
+from stagemesh.local.broker import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

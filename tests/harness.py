@@ -5,7 +5,6 @@ import io
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -26,11 +25,6 @@ SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-
 WHISPER = "openai/whisper-tiny"
 PIPER = "rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def until(condition, seconds=120):
@@ -194,7 +188,7 @@ class Cluster:
         return self.spawn(self._broker)
 
     def gateway(self, prefix=(), **settings):
-        port = free_port()
+        port = broker.free_port()
         gateway = Gateway(self.spawn([*prefix, *self.command, "gateway"], port=port, **settings), port)
         until(lambda: gateway.answers("/ready"))
         return gateway
@@ -203,7 +197,7 @@ class Cluster:
         return self.spawn([*prefix, *self.command, "worker", target, "--stage", stages, *arguments], **settings)
 
     def serve(self, *arguments, key="none", **settings):
-        port = free_port()
+        port = broker.free_port()
         gateway = Gateway(self.spawn([*self.command, "serve", *arguments, "--port", str(port)], **settings), port, key)
         until(gateway.answers, 500)
         return gateway

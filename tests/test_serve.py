@@ -12,7 +12,8 @@ import psutil
 import pytest
 from stagemesh_test_plugin.toys import words
 
-from harness import alive, collect, free_port, toy, until, user, write_pipeline
+from harness import alive, collect, toy, until, user, write_pipeline
+from stagemesh.local.broker import free_port
 
 
 @pytest.fixture

@@ -139,7 +139,9 @@ class Writer(Log):
             self._progress.clear()
             await self._progress.wait()
 
-    async def run(self, gate: Callable[[], Awaitable[None]] | None = None, linger: Callable[[], float] = float) -> None:
+    async def run(
+        self, gate: Callable[[], Awaitable[None]] | None = None, linger: Callable[[], float] = lambda: 0
+    ) -> None:
         """Stores what is appended, until the end. Each record first waits for `gate`.
 
         After a record of text, more text gathers for `linger()` seconds, or until the end.
