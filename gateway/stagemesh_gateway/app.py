@@ -14,16 +14,18 @@ from stagemesh.bus.connection import Bus
 from stagemesh.client import Client
 from stagemesh.errors import RequestError
 from stagemesh.settings import Settings
-from stagemesh_gateway import chat, completions, speech, status, transcriptions
+from stagemesh_gateway import chat, completions, speech, status, transcriptions, voices
 from stagemesh_gateway.guard import Guard
-from stagemesh_gateway.mesh import TRANSCRIPT_SECONDS, TRANSCRIPTS, Mesh
+from stagemesh_gateway.mesh import TRANSCRIPT_SECONDS, TRANSCRIPTS, VOICES, Mesh
 
 ROUTES = [
     ("POST", "/v1/chat/completions", chat.create),
     ("POST", "/v1/completions", completions.create),
     ("POST", "/v1/audio/speech", speech.create),
     ("POST", "/v1/audio/transcriptions", transcriptions.create),
-    ("GET", "/v1/audio/voices", speech.voices),
+    ("GET", "/v1/audio/voices", voices.listing),
+    ("POST", "/v1/audio/voices", voices.upload),
+    ("DELETE", "/v1/audio/voices/{name:path}", voices.delete),
     ("GET", "/v1/models", status.models),
     ("GET", "/v1/models/{name:path}", status.model),
     ("GET", "/v1/mesh", status.mesh),
@@ -54,9 +56,12 @@ async def run(settings: Settings) -> None:
     heap.keep_small()
     bus = await Bus.connect(settings)
     client = Client(bus)
-    transcripts, _ = await asyncio.gather(bus.bucket(TRANSCRIPTS, TRANSCRIPT_SECONDS), client.registry.start())
+    transcripts, stored_voices, _ = await asyncio.gather(
+        bus.bucket(TRANSCRIPTS, TRANSCRIPT_SECONDS), bus.js.create_object_store(VOICES), client.registry.start()
+    )
     config = uvicorn.Config(
-        create_app(Mesh(settings, client, transcripts)), settings.host, settings.port, http="httptools", ws="none",
+        create_app(Mesh(settings, client, transcripts, stored_voices)), settings.host, settings.port, http="httptools",
+        ws="none",
         log_level="warning", access_log=False, timeout_graceful_shutdown=int(settings.drain_timeout),
         timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they never race our close
     )  # fmt: skip

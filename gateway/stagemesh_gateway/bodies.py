@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, model_validator
 
 from stagemesh.errors import RequestError
 from stagemesh.messages import Params
@@ -11,6 +11,11 @@ MAX_CHOICES = 128
 
 Voice = Annotated[str, BeforeValidator(lambda voice: voice.get("id") if isinstance(voice, dict) else voice)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Temperature = Annotated[float, Field(ge=0, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31)]
+Embedding = Annotated[list[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_length=1, max_length=8192)]
+Words = Annotated[str, Field(max_length=4096)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -41,23 +46,45 @@ class StreamOptions(Body):
     include_obfuscation: Literal[False] = False
 
 
-class Generation(Body):
+class Sampling(Body):
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: TopK | None = None  # this and the next are not OpenAI's, but vLLM's clients send them
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+
+class SpeechSampling(Sampling):
+    max_new_tokens: int | None = Field(None, ge=2, lt=2**31)
+    subtalker_temperature: Temperature | None = None
+    subtalker_top_p: Share | None = None
+    subtalker_top_k: TopK | None = None
+
+
+class StageSampling(SpeechSampling):
+    max_tokens: Count | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+
+
+class Staged(Body):
+    stage_params: dict[str, StageSampling] = Field({}, max_length=64)
+
+    def by_stage(self) -> dict[str, dict[str, Any]]:
+        return {stage: own.params() for stage, own in self.stage_params.items()}
+
+
+class Generation(Sampling, Staged):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: Seed | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Count | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=1024)
     stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=16)] | None = None
     user: str | None = None  # a label, like `metadata`: it asks nothing of the reply
-    # Not OpenAI's, but vLLM's clients send them.
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     ignore_eos: bool | None = None
 
 
@@ -197,6 +224,7 @@ class ChatBody(Generation):
     metadata: dict[str, str] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    use_audio_in_video: bool | None = None
 
     def params(self) -> dict[str, Any]:
         params = super().params()
@@ -232,15 +260,39 @@ class CompletionBody(Generation):
         return {"max_tokens": 16} | {key: value for key, value in super().params().items() if key != "prompt"}
 
 
-class SpeechBody(Body):
+class SpeechBody(SpeechSampling, Staged):
     model: str | None = None
-    input: str = Field(max_length=4096)
+    input: Words
     voice: Voice | None = None
-    instructions: str | None = None
+    instructions: Words | None = None
     response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     speed: float = Field(1, ge=0.25, le=4)
     stream_format: Literal["sse", "audio"] | None = None
     seed: Seed | None = None
+    language: str | None = Field(None, max_length=64)
+    task_type: Literal["CustomVoice", "VoiceDesign", "Base"] | None = None
+    ref_audio: str | None = None
+    ref_text: Words | None = None
+    speaker_embedding: Embedding | None = None
+    x_vector_only_mode: bool | None = None
+    non_streaming_mode: bool | None = None
+
+    def params(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in super().params().items()
+            if key not in ("voice", "response_format") and value != ""
+        }
+
+
+class VoiceBody(Body):
+    model_config = ConfigDict(str_strip_whitespace=True)
+
+    name: str = Field(pattern=r"^\w[\w .'-]{0,63}$")
+    consent: str = Field(min_length=1, max_length=1024)
+    ref_text: Words | None = None
+    speaker_description: Words | None = None
+    speaker_embedding: Json[Embedding] | None = None
 
 
 class TranscriptionBody(Body):

@@ -5,12 +5,12 @@ import uuid
 from fastapi import Request, Response
 
 from stagemesh.errors import RequestError
-from stagemesh.messages import Audio, Chunk, Modality, Text, ToolCall
-from stagemesh_gateway import conversation
+from stagemesh.messages import Audio, Chunk, Cutoff, Modality, Text, ToolCall
+from stagemesh_gateway import conversation, voices
 from stagemesh_gateway.bodies import AudioOptions, ChatBody
 from stagemesh_gateway.encoder import Aligned, Encoder
 from stagemesh_gateway.generation import Choice, Json, reply, token_logprob
-from stagemesh_gateway.mesh import Mesh, voice_params
+from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import parse
 
 
@@ -22,11 +22,11 @@ async def create(request: Request) -> Response:
     if "audio" in body.modalities:
         wanted.append("audio")
         audio = body.audio or AudioOptions(format="pcm16" if body.stream else "wav")
-        params |= voice_params(model, audio.voice, "audio.voice")
+        params |= await voices.resolve(mesh, model, audio.voice, "audio.voice")
     elif body.audio:
         raise RequestError('`audio` needs `modalities: ["text", "audio"]`.', "audio")
-    plan = model.plan("chat", conversation.media_in(body.messages), wanted, params)
-    messages = await conversation.load(mesh, body.messages, model.sample_rate)
+    plan = model.plan("chat", conversation.media_in(body.messages), wanted, params, body.by_stage())
+    messages = await conversation.load(mesh, body.messages, model, body.use_audio_in_video is not False)
     events = await mesh.call(request, model, "chat", plan, [messages], body.seed, body.n)
     choices = [_Spoken(mesh, audio, body.stream) if audio else _Written() for _ in range(body.n)]
     return await reply(body, model.name, ("chatcmpl", "chat.completion", "chat.completion.chunk"), choices, events)
@@ -90,7 +90,7 @@ class _Spoken(_Written):
         self._mesh, self._id = mesh, f"audio_{uuid.uuid4().hex}"
         self._encoder, self._align = Encoder(options.format.removesuffix("16"), streamed=streamed), Aligned()
         self._transcript: list[str] = []
-        self._open_outputs, self._announced = 2, False
+        self._open_outputs, self._announced, self._cut = 2, False, False
 
     def _audio(self, **fields: object) -> Json:
         # The SDK joins the strings of successive deltas, so the id is sent once.
@@ -105,6 +105,7 @@ class _Spoken(_Written):
         if chunks is not None and modality == "text":
             return await super().deltas(modality, chunks)
         if chunks is not None:
+            self._cut = self._cut or any(isinstance(chunk, Cutoff) and chunk.reached for chunk in chunks)
             data = self._align(await self._encoder.add([chunk for chunk in chunks if isinstance(chunk, Audio)]))
             return [self._delta(self._audio(data=data))] if data else []
         self._open_outputs -= 1
@@ -114,6 +115,8 @@ class _Spoken(_Written):
         if self._announced or self._finish != "tool_calls":
             expires_at = await self._mesh.remember(self._id, "".join(self._transcript))
             deltas = [self._delta(self._audio(data=data)), self._delta(self._audio(expires_at=expires_at))]
+        if self._cut and self._finish == "stop":
+            self._finish = "length"
         return deltas + await super().deltas(modality, None)
 
     def merge(self, deltas: list[Json]) -> Json:

@@ -21,7 +21,7 @@ async def create(request: Request) -> Response:
         raise RequestError("`best_of` is supported only when it equals `n`.", "best_of")
     if body.echo and (body.logprobs is not None or any(prompt.text is None for prompt in prompts)):
         raise RequestError("`echo` is supported only for text prompts, and without `logprobs`.", "echo")
-    plan = model.plan("completion", set(), ["text"], body.params())
+    plan = model.plan("completion", set(), ["text"], body.params(), body.by_stage())
     events = await mesh.call(request, model, "completion", plan, prompts, body.seed, body.n)
     choices = [_Completion(prompt.text or "", body.echo) for prompt in prompts for _ in range(body.n)]
     return await reply(body, model.name, ("cmpl", "text_completion", "text_completion"), choices, events)

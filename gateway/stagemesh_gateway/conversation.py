@@ -3,6 +3,7 @@
 import asyncio
 
 from stagemesh.errors import RequestError
+from stagemesh.graph import Model
 from stagemesh.messages import Conversation, Message, Modality, Part
 from stagemesh_gateway import bodies
 from stagemesh_gateway.fetch import Fetcher, from_base64
@@ -22,7 +23,7 @@ def media_in(messages: list[bodies.ChatMessage]) -> set[Modality]:
     return set(media)
 
 
-async def load(mesh: Mesh, messages: list[bodies.ChatMessage], sample_rate: int) -> Conversation:
+async def load(mesh: Mesh, messages: list[bodies.ChatMessage], model: Model, with_sound: bool) -> Conversation:
     fetch, decoder = Fetcher(mesh.settings), Decoder(mesh.settings)
 
     async def load_part(part: bodies.ContentPart, param: str) -> Part:
@@ -33,14 +34,17 @@ async def load(mesh: Mesh, messages: list[bodies.ChatMessage], sample_rate: int)
                 data = await fetch(image.url, param)
                 return Part(image=await asyncio.to_thread(decoder.image, data, param, image.detail == "low"))
             case bodies.VideoPart(video_url=video):
-                return Part(video=await asyncio.to_thread(decoder.video, await fetch(video.url, param), param))
+                data, rate = await fetch(video.url, param), model.sample_rate if with_sound else None
+                if fps := model.video_fps:
+                    return Part(video=await asyncio.to_thread(decoder.timed_video, data, param, fps, rate))
+                return Part(video=await asyncio.to_thread(decoder.video, data, param))
             case bodies.AudioPart(audio_url=audio):
                 data = await fetch(audio.url, param)
             case bodies.InputAudioPart(input_audio=inline):
                 data = (
                     await fetch(inline.data, param) if inline.data[:5] == "data:" else from_base64(inline.data, param)
                 )
-        return Part(audio=await asyncio.to_thread(decoder.audio, data, param, sample_rate))
+        return Part(audio=await asyncio.to_thread(decoder.audio, data, param, model.sample_rate))
 
     loaded = []
     for i, message in enumerate(messages):

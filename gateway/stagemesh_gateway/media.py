@@ -11,7 +11,7 @@ import PIL.Image
 import PIL.ImageOps
 
 from stagemesh.errors import RequestError
-from stagemesh.messages import Audio, Image, Video
+from stagemesh.messages import Audio, Image, Tensor, Video
 from stagemesh.settings import Settings
 
 LOW_DETAIL, FRAME_SIDE = 512, 768
@@ -23,9 +23,10 @@ PIL.Image.MAX_IMAGE_PIXELS = None  # `max_pixels` takes its place
 
 
 class Decoder:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, slack: float = 0) -> None:
+        """`slack` is seconds of audio that are allowed beyond the limit."""
         self._settings = settings
-        self._audio_seconds = self._video_seconds = self._pixels = 0.0
+        self._audio_seconds, self._video_seconds, self._pixels = -slack, 0.0, 0.0
 
     def _count_pixels(self, width: int, height: int, param: str) -> None:
         self._pixels += width * height
@@ -59,23 +60,23 @@ class Decoder:
             samples = np.concatenate(pieces)
         return Audio(np.nan_to_num(samples, copy=False, posinf=1, neginf=-1), rate)
 
+    def _pictures(self, container: "av.container.InputContainer", param: str) -> Iterator[av.VideoFrame]:
+        stream, limit = container.streams.video[0], self._settings.max_video_seconds
+        self._count_pixels(stream.width, stream.height, param)
+        stream.codec_context.options["max_pixels"] = str(self._settings.max_pixels)
+        for frame in container.decode(stream):
+            self._video_seconds += _duration(frame)
+            if self._video_seconds > limit:
+                raise RequestError(f"The video is over the limit of {limit:g} seconds.", param, 413)
+            yield frame
+
     def video(self, data: bytes, param: str) -> Video:
         """Keeps evenly spaced frames without knowing the length, which a browser's recording does not state."""
-        wanted, limit = self._settings.video_frames, self._settings.max_video_seconds
-        kept, stride = [], 1
+        wanted, kept, stride = self._settings.video_frames, [], 1
         with _open(data, param, "video") as container:
-            stream = container.streams.video[0]
-            self._count_pixels(stream.width, stream.height, param)
-            stream.codec_context.options["max_pixels"] = str(self._settings.max_pixels)
-            for index, frame in enumerate(container.decode(stream)):
-                self._video_seconds += max(float((frame.duration or 0) * (frame.time_base or 0)), 1 / 120)
-                if self._video_seconds > limit:
-                    raise RequestError(f"The video is over the limit of {limit:g} seconds.", param, 413)
+            for index, frame in enumerate(self._pictures(container, param)):
                 if index % stride == 0:
-                    scale = min(1, FRAME_SIDE / max(frame.width, frame.height))
-                    width, height = (max(1, round(side * scale)) for side in (frame.width, frame.height))
-                    pixels = frame.to_ndarray(format="rgb24", width=width, height=height)
-                    kept.append(np.rot90(pixels, round(frame.rotation / 90)))
+                    kept.append(_upright(frame, frame))
                     if len(kept) == 8 * wanted:
                         kept, stride = kept[::2], stride * 2
             count = min(wanted, len(kept))
@@ -83,6 +84,36 @@ class Decoder:
             if not frames:
                 raise ValueError
         return Video(frames)
+
+    def timed_video(self, data: bytes, param: str, fps: float, rate: int | None) -> Video:
+        """What is on the screen `fps` times a second, or half as often until that is few enough, and the sound."""
+        kept: list[Tensor] = []
+        with _open(data, param, "video") as container:
+            heard, pictures = bool(container.streams.audio), self._pictures(container, param)
+            if not (first := next(pictures, None)):
+                raise ValueError
+            shown, until = first, 0.0
+            for frame in chain(pictures, [None]):
+                timed = frame and frame.time is not None and first.time is not None
+                until = frame.time - first.time if frame and timed else until + _duration(shown)
+                if until > (limit := self._settings.max_video_seconds):
+                    raise RequestError(f"The video is over the limit of {limit:g} seconds.", param, 413)
+                while len(kept) / fps < until - 1e-3:
+                    kept.append(_upright(shown, first))
+                    if len(kept) > self._settings.timed_video_frames:
+                        kept, fps = kept[::2], fps / 2
+                shown = frame or shown
+        return Video(kept, fps, self.audio(data, param, rate) if rate and heard else None)
+
+
+def _duration(frame: av.VideoFrame) -> float:
+    return max(float((frame.duration or 0) * (frame.time_base or 0)), 1 / 120)
+
+
+def _upright(frame: av.VideoFrame, like: av.VideoFrame) -> Tensor:
+    scale = min(1, FRAME_SIDE / max(like.width, like.height))
+    width, height = (max(1, round(side * scale)) for side in (like.width, like.height))
+    return np.rot90(frame.to_ndarray(format="rgb24", width=width, height=height), round(like.rotation / 90))
 
 
 def _sound_frames(container: "av.container.InputContainer") -> Iterator[av.AudioFrame]:

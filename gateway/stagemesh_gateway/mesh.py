@@ -6,10 +6,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
 
 from nats.js.errors import NotFoundError
 from nats.js.kv import KeyValue
+from nats.js.object_store import ObjectStore
 from starlette.requests import Request
 
 from stagemesh.bus.calls import persist
@@ -20,9 +20,7 @@ from stagemesh.messages import Chunk, Task
 from stagemesh.settings import Settings
 
 TRANSCRIPTS, TRANSCRIPT_SECONDS = "sm-transcripts", 3600
-OPENAI_VOICES = (
-    "alloy", "ash", "ballad", "coral", "echo", "fable", "onyx", "nova", "sage", "shimmer", "verse", "marin", "cedar",
-)  # fmt: skip
+VOICES = "sm-voices"
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Mesh:
     settings: Settings
     client: Client
     transcripts: KeyValue
+    voices: ObjectStore
 
     @staticmethod
     def of(request: Request) -> "Mesh":
@@ -80,16 +79,3 @@ class Mesh:
         except NotFoundError:
             pass
         raise RequestError("This audio id is unknown or has expired; send its transcript as `content`.", param)
-
-
-def voice_params(model: Model, name: str | None, param: str) -> dict[str, Any]:
-    """OpenAI's names are dealt out over the model's own voices."""
-    voices = model.voices
-    if name is None:
-        return {}
-    if voices and name not in voices:
-        own = next((voice for voice in voices if voice.lower() == name.lower()), None)
-        if not own and name.lower() not in OPENAI_VOICES:
-            raise RequestError(f"Unknown voice {name[:100]!r}; /v1/audio/voices lists the voices.", param)
-        name = own or voices[OPENAI_VOICES.index(name.lower()) % len(voices)]
-    return {"voice": name}

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import msgspec
 from pydantic import BaseModel, ValidationError
+from starlette.datastructures import UploadFile
+from starlette.requests import Request
 
 from stagemesh.errors import RequestError
 
@@ -24,6 +26,22 @@ def parse(kind: type[T], raw: bytes) -> T:
     except (ValueError, OverflowError) as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
     return validate(kind, data)
+
+
+async def read_form(request: Request, kind: type[T], file_field: str) -> tuple[T, tuple[bytes, str] | None]:
+    """The fields of a form, and the content and media type of its one file."""
+    async with request.form(max_files=1, max_fields=64) as form:
+        file = form.get(file_field)
+        fields = {
+            key.removesuffix("[]"): form.getlist(key) if key.endswith("[]") else form[key]
+            for key in form
+            if key != file_field and form[key] != ""
+        }
+        if isinstance(file, UploadFile):
+            return validate(kind, fields), (await file.read(), file.content_type or "")
+        if file:
+            raise RequestError(f"`{file_field}` must be a file.", file_field)
+        return validate(kind, fields), None
 
 
 def _check_shape(data: Any) -> None:

@@ -26,18 +26,25 @@ class Stream(Response):
     """Holds the status back until there is something to send, so that a refusal by a stage is a real 4xx."""
 
     def __init__(
-        self, pieces: AsyncIterator[bytes], media_type: str, on_error: Callable[[RequestError], bytes] | None = None
+        self,
+        pieces: AsyncIterator[bytes],
+        media_type: str,
+        on_error: Callable[[RequestError], bytes] | None = None,
+        headers: dict[str, str] | None = None,
     ) -> None:
-        self._pieces, self._on_error = pieces, on_error
+        """`headers` may be added to until the first piece."""
+        self._pieces, self._on_error, self._extra = pieces, on_error, {} if headers is None else headers
         self.status_code, self.media_type, self.background = 200, media_type, None
-        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start = [{"type": "http.response.start", "status": 200, "headers": self.raw_headers}]
+        started = False
 
         async def write(body: bytes, more: bool) -> None:
-            if start:
-                await send(start.pop())
+            nonlocal started
+            if not started:
+                started = True
+                self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"} | self._extra)
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
         last = b""
@@ -46,7 +53,7 @@ class Stream(Response):
                 if piece:
                     await write(piece, True)
         except RequestError as error:
-            if start or not self._on_error:
+            if not started or not self._on_error:
                 raise
             last = self._on_error(error)
         await write(last, False)

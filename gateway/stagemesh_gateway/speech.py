@@ -1,16 +1,37 @@
-"""POST /v1/audio/speech and GET /v1/audio/voices"""
+"""POST /v1/audio/speech"""
 
+import asyncio
 from collections.abc import AsyncIterator
+from typing import Any
 
 from fastapi import Request, Response
 
 from stagemesh.errors import RequestError
-from stagemesh.messages import Audio, Text, Usage
+from stagemesh.graph import Model
+from stagemesh.messages import Audio, Cutoff, Text, Usage
+from stagemesh_gateway import voices
 from stagemesh_gateway.bodies import SpeechBody
 from stagemesh_gateway.encoder import Aligned, Encoder
-from stagemesh_gateway.mesh import OPENAI_VOICES, Mesh, voice_params
+from stagemesh_gateway.fetch import Fetcher, from_base64
+from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import parse
-from stagemesh_gateway.replies import Stream, event_stream, json_reply, sse
+from stagemesh_gateway.replies import Stream, event_stream, sse
+
+
+async def _params(mesh: Mesh, model: Model, body: SpeechBody) -> dict[str, Any]:
+    params, voice = body.params(), await voices.resolve(mesh, model, body.voice, "voice")
+    if voice and "voice" not in voice and params.keys() & {"ref_audio", "speaker_embedding"}:
+        raise RequestError("Name an uploaded `voice`, or send a voice to clone, but not both.", "voice")
+    if body.ref_audio and (cloner := model.honouring("ref_audio")):
+        is_url = ":" in body.ref_audio[:16]
+        data = (
+            await Fetcher(mesh.settings)(body.ref_audio, "ref_audio")
+            if is_url
+            else from_base64(body.ref_audio, "ref_audio")
+        )
+        rate = cloner.sample_rate or 24000
+        params["ref_audio"] = await asyncio.to_thread(voices.decode_reference, mesh, data, "ref_audio", rate)
+    return voice | params
 
 
 async def create(request: Request) -> Response:
@@ -18,23 +39,27 @@ async def create(request: Request) -> Response:
     if not body.input.strip():
         raise RequestError("`input` is empty.", "input")
     model = mesh.model(body.model)
-    params = voice_params(model, body.voice, "voice") | (
-        {"instructions": body.instructions} if body.instructions else {}
-    )
-    plan = model.plan("speech", set(), ["audio"], params)
+    plan = model.plan("speech", set(), ["audio"], await _params(mesh, model, body), body.by_stage())
     events = await mesh.call(request, model, "speech", plan, [Text(body.input)], body.seed)
     # WAV and FLAC headers state the length, so those wait for the end unless the client asked for a stream.
     streamed = body.stream_format is not None or body.response_format not in ("wav", "flac")
     encoder = Encoder(body.response_format, streamed=streamed, speed=body.speed)
     usages: list[Usage] = []
+    headers, ending = dict[str, str](), {"finish_reason": "stop"}
 
     async def file() -> AsyncIterator[bytes]:
         async for _, _, chunks in events:
-            if chunks:
-                usages.extend(chunk for chunk in chunks if isinstance(chunk, Usage))
-                yield await encoder.add([chunk for chunk in chunks if isinstance(chunk, Audio)])
-            else:
+            for chunk in chunks or ():
+                if isinstance(chunk, Usage):
+                    usages.append(chunk)
+                elif isinstance(chunk, Cutoff) and chunk.reached:
+                    ending["finish_reason"] = "length"
+                elif isinstance(chunk, Cutoff):
+                    headers["X-Max-Seconds"] = f"{chunk.seconds / body.speed:g}"
+            if chunks is None:
                 yield encoder.finish()
+            elif sound := [chunk for chunk in chunks if isinstance(chunk, Audio)]:
+                yield await encoder.add(sound)
 
     async def as_events() -> AsyncIterator[bytes]:
         def delta(data: bytes) -> bytes:
@@ -45,17 +70,11 @@ async def create(request: Request) -> Response:
             yield delta(align(data))
         read, written = sum(usage.input_tokens for usage in usages), sum(usage.output_tokens for usage in usages)
         usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-        yield delta(align(b"", last=True)) + sse({"type": "speech.audio.done", "usage": usage})
+        yield delta(align(b"", last=True)) + sse({"type": "speech.audio.done", "usage": usage, **ending})
 
     if body.stream_format == "sse":
         return event_stream(as_events())
     if streamed:
-        return Stream(file(), encoder.media_type)
-    return Response(b"".join([data async for data in file()]), media_type=encoder.media_type)
-
-
-async def voices(request: Request) -> Response:
-    mesh, name = Mesh.of(request), request.query_params.get("model")
-    models = [mesh.model(name)] if name else mesh.client.registry.models().values()
-    own = [voice for model in models for voice in model.voices]
-    return json_reply({"voices": list(dict.fromkeys([*own, *OPENAI_VOICES])) if own else []})
+        return Stream(file(), encoder.media_type, headers=headers)
+    content = b"".join([data async for data in file()])
+    return Response(content, 200, headers | {"X-Finish-Reason": ending["finish_reason"]}, encoder.media_type)

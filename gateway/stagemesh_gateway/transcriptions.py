@@ -4,10 +4,8 @@ import asyncio
 import html
 import zlib
 from collections.abc import AsyncIterator
-from typing import Any
 
 from fastapi import Request, Response
-from starlette.datastructures import UploadFile
 
 from stagemesh.errors import RequestError
 from stagemesh.messages import Segment, Transcript
@@ -15,28 +13,22 @@ from stagemesh_gateway.bodies import TranscriptionBody
 from stagemesh_gateway.generation import Json, token_logprob
 from stagemesh_gateway.media import Decoder
 from stagemesh_gateway.mesh import Mesh
-from stagemesh_gateway.parsing import validate
+from stagemesh_gateway.parsing import read_form
 from stagemesh_gateway.replies import event_stream, json_reply, sse
 
 
 async def _read_form(request: Request) -> tuple[TranscriptionBody, bytes]:
-    async with request.form(max_files=1, max_fields=64) as form:
-        if not isinstance(file := form.get("file"), UploadFile):
-            raise RequestError("Send the recording as the multipart field `file`.", "file")
-        fields: dict[str, Any] = {
-            key.removesuffix("[]"): form.getlist(key) if key.endswith("[]") else form[key]
-            for key in form
-            if key != "file" and form[key] != ""
-        }
-        body = validate(TranscriptionBody, fields)
-        for field, formats in (
-            ("timestamp_granularities", ["verbose_json"]),
-            ("include", ["json"]),
-            ("stream", ["json", "text"]),
-        ):
-            if getattr(body, field) and body.response_format not in formats:
-                raise RequestError(f"`{field}` needs the response format {' or '.join(formats)}.", field)
-        return body, await file.read()
+    body, file = await read_form(request, TranscriptionBody, "file")
+    if not file:
+        raise RequestError("Send the recording as the multipart field `file`.", "file")
+    for field, formats in (
+        ("timestamp_granularities", ["verbose_json"]),
+        ("include", ["json"]),
+        ("stream", ["json", "text"]),
+    ):
+        if getattr(body, field) and body.response_format not in formats:
+            raise RequestError(f"`{field}` needs the response format {' or '.join(formats)}.", field)
+    return body, file[0]
 
 
 async def create(request: Request) -> Response:

@@ -10,7 +10,8 @@ from typing import Any
 
 from stagemesh.errors import SetupError
 
-FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken"]  # never code or pickles
+# Never code. The one pickle holds Qwen2.5-Omni's voices, and is read with `weights_only`.
+FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken", "spk_dict.pt"]
 SAMPLE = 1 << 16
 
 

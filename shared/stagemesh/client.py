@@ -17,7 +17,7 @@ from stagemesh.bus.logs import CLOSED, Reader, Writer
 from stagemesh.bus.registry import Registry, unserved
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Plan
-from stagemesh.messages import INPUT, Chunk, End, Modality, Request, Task
+from stagemesh.messages import INPUT, Chunk, End, Modality, Prompted, Request, Task
 
 _QUEUE_FULL = 10077
 
@@ -75,8 +75,8 @@ class Client:
         try:
             async with AsyncExitStack() as stack, asyncio.TaskGroup() as group:
                 for modality, stage in call.plan.outputs.items():
-                    reader = await stack.enter_async_context(Reader(self.bus, request, stage, empty=True))
-                    group.create_task(relay(modality, reader))
+                    reader = Reader(self.bus, request, stage, empty=True, skip=Prompted.__name__)
+                    group.create_task(relay(modality, await stack.enter_async_context(reader)))
                 group.create_task(self._write(request, INPUT, call.choices[choice][0]))
                 payload = wire.store(self.bus.pool, request.id, request)
                 for stage in request.readers_of(INPUT):

@@ -61,6 +61,7 @@ class Description(Struct, frozen=True):
     voices: tuple[str, ...] = ()
     sample_rate: int | None = None  # of the audio that it accepts
     context_length: int | None = None
+    video_fps: float | None = None  # it wants pictures at this rate and their sound, rather than a few stills
 
 
 class Node(Struct):
@@ -90,8 +91,22 @@ class Model(Struct):
     def sample_rate(self) -> int:
         return next((rate for node in self.nodes.values() if (rate := node.description.sample_rate)), 16000)
 
-    def plan(self, task: Task, media: set[Modality], wanted: list[Modality], params: dict[str, Any]) -> Plan:
-        """Picks the stages that turn `media` into `wanted`, and gives each parameter to one that honours it."""
+    @property
+    def video_fps(self) -> float | None:
+        return next((fps for node in self.nodes.values() if (fps := node.description.video_fps)), None)
+
+    def honouring(self, parameter: str) -> Description | None:
+        return next((n.description for n in self.nodes.values() if parameter in n.description.parameters), None)
+
+    def plan(
+        self,
+        task: Task,
+        media: set[Modality],
+        wanted: list[Modality],
+        params: dict[str, Any],
+        by_stage: dict[str, dict[str, Any]] | None = None,
+    ) -> Plan:
+        """Picks the stages that turn `media` into `wanted`, and gives each of `params` to one that honours it."""
         able = {
             name: node
             for name, node in self.nodes.items()
@@ -125,4 +140,13 @@ class Model(Struct):
             if owner is None:
                 raise RequestError(f"Model {self.name!r} does not support `{key}`.", key, code="unsupported_parameter")
             setattr(steps[owner].params, key, value)
+        for name, own in (by_stage or {}).items():
+            if name not in steps:
+                message = f"This request runs no stage {name[:100]!r}; it runs {', '.join(steps)}."
+                raise RequestError(message, "stage_params")
+            for key, value in own.items():
+                if key not in able[name].description.parameters:
+                    param = f"stage_params.{name}.{key}"
+                    raise RequestError(f"Stage {name!r} does not support `{key}`.", param, code="unsupported_parameter")
+                setattr(steps[name].params, key, value)
         return Plan(steps, outputs)

@@ -16,6 +16,22 @@ INPUT = "input"
 """The name of the log that holds what the client sent. It feeds the first stages of a graph."""
 
 
+CHUNK_TYPES: dict[str, type["Chunk"]] = {}
+
+
+class Chunk(Struct, omit_defaults=True):
+    """One item of a stage's output. A subclass may be declared anywhere; its name identifies it on the wire."""
+
+    def __init_subclass__(cls) -> None:
+        if CHUNK_TYPES.setdefault(cls.__name__, cls) is not cls:
+            raise TypeError(f"another chunk type is already named {cls.__name__}")
+
+
+class Audio(Chunk):
+    samples: Tensor  # float32 [n], mono
+    rate: int
+
+
 class Params(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """What a client may ask of a stage. None leaves the choice to the stage."""
 
@@ -39,6 +55,20 @@ class Params(Struct, omit_defaults=True, forbid_unknown_fields=True):
     language: str | None = None
     prompt: str | None = None  # text that precedes a recording
     timestamps: bool | None = None
+    use_audio_in_video: bool | None = None
+    max_new_tokens: int | None = None  # of speech
+    subtalker_temperature: float | None = None  # these three are for the later codes of each frame of speech
+    subtalker_top_k: int | None = None
+    subtalker_top_p: float | None = None
+    task_type: str | None = None
+    ref_audio: Audio | None = None  # a voice to clone
+    ref_text: str | None = None
+    speaker_embedding: list[float] | None = None
+    x_vector_only_mode: bool | None = None
+    non_streaming_mode: bool | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key in self.__struct_fields__ if (value := getattr(self, key)) is not None}
 
 
 class Step(Struct):
@@ -61,22 +91,6 @@ class Request(Struct):
         return [name for name, step in self.steps.items() if source in step.inputs]
 
 
-CHUNK_TYPES: dict[str, type["Chunk"]] = {}
-
-
-class Chunk(Struct, omit_defaults=True):
-    """One item of a stage's output. A subclass may be declared anywhere; its name identifies it on the wire."""
-
-    def __init_subclass__(cls) -> None:
-        if CHUNK_TYPES.setdefault(cls.__name__, cls) is not cls:
-            raise TypeError(f"another chunk type is already named {cls.__name__}")
-
-
-class Audio(Chunk):
-    samples: Tensor  # float32 [n], mono
-    rate: int
-
-
 class Image(Chunk):
     pixels: Tensor  # uint8 [height, width, 3]
     low_detail: bool = False
@@ -84,6 +98,8 @@ class Image(Chunk):
 
 class Video(Chunk):
     frames: list[Tensor]  # each uint8 [height, width, 3], evenly spaced
+    fps: float | None = None  # this and the sound are only for a model that keeps time
+    sound: Audio | None = None
 
 
 class Part(Struct, omit_defaults=True):
@@ -137,6 +153,30 @@ class Text(Chunk):
     logprobs: list[Logprob] | None = None  # the token's own, then the likeliest
     calls: list[ToolCall] | None = None
     finish: Literal["stop", "length", "tool_calls"] | None = None
+    state: Tensor = None  # numpy [hidden]: a thinker's last state at the token before, if its talker needs that
+
+
+class Prompted(Chunk):
+    """What a thinker read, for its talker. A gateway passes over it."""
+
+    ids: list[int]  # with each placeholder repeated as often as its media needs
+    positions: Tensor = None  # torch [tokens, 3], where they are not simply 0, 1, 2 and so on
+    states: Tensor = None  # torch [n, hidden], at the tokens for which the talker needs them
+
+
+class Codes(Chunk):
+    """Speech as a codec's indices."""
+
+    frames: list[list[int]]
+    silent: bool = False  # a recording that the speech continues: it sets the codec's state, and is not played
+    voice: str | None = None  # on the first chunk, for a codec that holds the voices
+
+
+class Cutoff(Chunk):
+    """The most that a piece of speech may last. It may be told in advance, and is told if the speech is stopped."""
+
+    seconds: float
+    reached: bool = False
 
 
 class Segment(Struct):

@@ -27,12 +27,16 @@ class Settings(BaseSettings):
     ack_wait: float = Field(2, gt=0)
     shm_mb: int = Field(1024, ge=0)
     log_mb: int = Field(512, ge=8)
+    shared_gpu: bool = True
+    replica_list: Path | None = None  # set by `serve`
 
     max_body_mb: int = Field(40, ge=1)
     max_audio_seconds: float = Field(3600, gt=0)
     max_video_seconds: float = Field(600, gt=0)
     max_pixels: int = Field(128_000_000, ge=1)
+    max_voices: int = Field(1000, ge=0)
     video_frames: int = Field(8, ge=1)
+    timed_video_frames: int = Field(64, ge=2)
     media_networks: list[IPv4Network | IPv6Network] = []  # private networks that media URLs may reach
     expected_models: list[str] = []  # the models that /health is about; by default, all
 

@@ -22,6 +22,7 @@ import msgspec
 from stagemesh.checkpoint import Checkpoint
 from stagemesh.errors import EngineDead, RequestError, SetupError
 from stagemesh.graph import Description, StageSpec
+from stagemesh.memory import Claim
 from stagemesh.messages import Chunk, End, Params, Request, Task
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Context:
     spec: StageSpec
     wake: Callable[[], None]  # asks for a `step` soon; safe from any thread
     cores: Callable[[], int]  # this stage's share of the machine's cores, at this moment
+    neighbours: Sequence[tuple[str, StageSpec]] = ()  # the other replicas that may share its accelerator
 
     def options(self, kind: type[T]) -> T:
         try:
@@ -69,6 +71,7 @@ class Job:
     ) -> None:
         self.id, self.task, self.seed = request.id, request.task, request.seed
         self.inputs, self.params = request.steps[stage].inputs, request.steps[stage].params
+        self.readers = request.readers_of(stage)  # the later stages that this request runs on its output
         self.history = history
         """What earlier replicas delivered. None stands for a large chunk that died with its producer: emit it again."""
         self.ended = False
@@ -120,6 +123,11 @@ class Stage(ABC):
     @abstractmethod
     def __init__(self, context: Context) -> None:
         """Loads the model."""
+
+    @classmethod
+    def claim(cls, context: Context) -> Claim | None:
+        """What a replica needs of an accelerator, worked out without loading it."""
+        return None
 
     def example(self) -> Example | None:
         """A small request that the runtime runs before it takes real ones, to warm the stage up and to check it."""

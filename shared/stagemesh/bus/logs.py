@@ -144,7 +144,7 @@ class Writer(Log):
     ) -> None:
         """Stores what is appended, until the end. Each record first waits for `gate`.
 
-        After a record of text, more text gathers for `linger()` seconds, or until the end.
+        After a record of text or codes, more of them gather for `linger()` seconds, or until the end.
         """
         while True:
             if not self._pending and not self.end:
@@ -162,7 +162,7 @@ class Writer(Log):
             self._progress.set()
             if end:
                 return
-            if not self._pending and entries[-1].type == "Text" and (seconds := linger()):
+            if not self._pending and entries[-1].type in ("Text", "Codes") and (seconds := linger()):
                 await asyncio.wait([self._ended], timeout=seconds)
 
     def _take(self) -> tuple[list[Entry], int]:
@@ -216,9 +216,13 @@ class Reader(Log):
 
     _subscription: Subscription
 
-    def __init__(self, bus: Bus, request: Request, name: str, *, empty: bool = False) -> None:
-        """Pass `empty` if nothing can be written before this reader is open; that saves a look at the stream."""
+    def __init__(self, bus: Bus, request: Request, name: str, *, empty: bool = False, skip: str = "") -> None:
+        """Pass `empty` if nothing can be written before this reader is open; that saves a look at the stream.
+
+        Chunks of the type `skip` are passed over without being fetched.
+        """
         super().__init__(bus, request, name)
+        self._skip = skip
         self.end: End | None = None
         self._behind = not empty
         self._live: deque[Msg] = deque(maxlen=LIVE_BACKLOG)
@@ -249,7 +253,8 @@ class Reader(Log):
             chunks: list[Chunk] = []
             with suppress(Stale):  # the producer's successor will send it again
                 while self._count in self._entries:
-                    chunks.append(await _load(self.bus, self._entries[self._count]))
+                    if (entry := self._entries[self._count]).type != self._skip:
+                        chunks.append(await _load(self.bus, entry))
                     del self._entries[self._count]
                     self._count += 1
             if chunks:

@@ -20,7 +20,7 @@ class Host:
 
     stage: Stage
 
-    def __init__(self, name: str, spec: StageSpec, cores: Cores) -> None:
+    def __init__(self, name: str, spec: StageSpec, cores: Cores, neighbours: Sequence[tuple[str, StageSpec]]) -> None:
         self.name = name
         self.sinks: dict[Job, Callable[[Output], None]] = {}  # the jobs being computed, and where their output goes
         self.expected: set[str] = set()  # requests that hold a slot while their logs are read
@@ -34,7 +34,8 @@ class Host:
         self._jobs: set[Job] = set()
         self._ended: list[Job] = []
         self._open, self._cores = True, cores
-        threading.Thread(target=self._main, args=(spec,), name=f"stage-{name}", daemon=True).start()
+        context = Context(name, spec, lambda: self.inbox.put(lambda: None), cores.share, neighbours)
+        threading.Thread(target=self._main, args=(context,), name=f"stage-{name}", daemon=True).start()
 
     @property
     def has_room(self) -> bool:
@@ -96,11 +97,10 @@ class Host:
             self.flush_due = True
             self.loop.call_soon_threadsafe(self._flush)
 
-    def _main(self, spec: StageSpec) -> None:
+    def _main(self, context: Context) -> None:
         outcome = self.loaded
         try:
-            context = Context(self.name, spec, wake=lambda: self.inbox.put(lambda: None), cores=self._cores.share)
-            self.stage = plugins.load("stages", f"{spec.worker}.{spec.cls}")(context)
+            self.stage = plugins.load("stages", f"{context.spec.worker}.{context.spec.cls}")(context)
             self.loop.call_soon_threadsafe(outcome.set_result, None)
             outcome = self.stopped
             self._serve()

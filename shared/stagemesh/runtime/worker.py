@@ -7,12 +7,14 @@ import signal
 import socket
 import time
 
+import msgspec
+
 from stagemesh import heap, targets
 from stagemesh.bus import jobs, wire
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.pool import Stale
 from stagemesh.bus.registry import Listing, WorkerInfo, announce
-from stagemesh.graph import Node, Pipeline
+from stagemesh.graph import Node, Pipeline, StageSpec
 from stagemesh.messages import Request
 from stagemesh.runtime.assignment import Assignment
 from stagemesh.runtime.cpu import Cores
@@ -89,12 +91,26 @@ async def _watch(host: Host) -> None:
     await asyncio.shield(host.stopped)
 
 
+def _neighbours(pipeline: Pipeline, stages: list[str], name: str, settings: Settings) -> list[tuple[str, StageSpec]]:
+    """`serve` lists every replica on the machine. Without it, the stages of one checkpoint are taken to share one."""
+    own = pipeline.stages[name]
+    if settings.replica_list:
+        replicas = msgspec.json.decode(settings.replica_list.read_bytes(), type=list[tuple[str, StageSpec]])
+    else:
+        alike = [other for other, spec in pipeline.stages.items() if settings.shared_gpu and spec.model == own.model]
+        replicas = [(other, pipeline.stages[other]) for other in dict.fromkeys([*stages, *alike])]
+    replicas.remove((name, own))
+    return replicas
+
+
 async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None:
     heap.keep_warm()
     bus = await Bus.connect(settings)
     hosts = {}
     for name in stages:  # one by one: imports and model loaders are not thread-safe
-        hosts[name] = Host(name, pipeline.stages[name], Cores(settings.data_dir))
+        hosts[name] = Host(
+            name, pipeline.stages[name], Cores(settings.data_dir), _neighbours(pipeline, stages, name, settings)
+        )
         await hosts[name].start()
     drain, leave = asyncio.Event(), asyncio.Event()
 

@@ -61,6 +61,12 @@ def apply_top_k_top_p(logits, k, p):
     logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
 
 
+def cpu_fused_moe(out, x, gate_up, down, gate_up_bias, down_bias, weights, chosen, skip_weighted, activation, isa):
+    assert activation == "silu" and gate_up_bias is None and not skip_weighted
+    gate, up = torch.einsum("th,tkih->tki", x, gate_up[chosen]).chunk(2, -1)
+    out.copy_(torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, down[chosen], weights.to(x.dtype)))
+
+
 def register():
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
         return
@@ -70,4 +76,6 @@ def register():
         setattr(_cpu_ops, op.__name__, op)
     torch.ops._C.init_cpu_memory_env = lambda *_: None
     torch.ops._C.compute_slot_mapping_kernel_impl = compute_slot_mapping
+    torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
+    torch.ops._C.cpu_fused_moe = cpu_fused_moe
     torch.ops._C.cpu_topk_topp_exact = apply_top_k_top_p

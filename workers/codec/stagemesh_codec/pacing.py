@@ -20,3 +20,16 @@ class Listener:
         `cost` is the seconds that a second of audio has lately taken.
         """
         return min(longest, max(shortest, (self.dry_at - now) / (MARGIN * cost)))
+
+
+def frames_to_decode(available: int, ended: bool, sent: int, in_hand: float, longest: int) -> int:
+    """For a stateful codec, whose cost for each frame falls as pieces grow. 0 means that it should wait for more.
+
+    Pieces start at one frame and at most double. They are powers of two, so that streams fall into batches. Frames are
+    held back only while the listener has over twice as many `in_hand` as are waited for.
+    """
+    most = min(longest, 1 << (sent + 1).bit_length() - 1)
+    if available >= most or ended:
+        return min(most, available)
+    frames = 1 << available.bit_length() >> 1
+    return 0 if 2 * frames <= in_hand / 2 else frames

@@ -9,7 +9,6 @@ import numpy as np
 from transformers import GenerationConfig
 
 from stagemesh.errors import RequestError, SetupError
-from stagemesh.graph import Description
 from stagemesh.messages import Chunk, Conversation, Image, Message, Params, Part, Prompt, Text, Usage
 from stagemesh.stage import Context, Example, Job
 from stagemesh_llm.engine import Engine, EngineOptions, EngineStage, Input, Sequence, Token
@@ -47,7 +46,7 @@ class Reply:
         finish = self._engine.finish_reason(sequence)
         ended = finish == "stop"
         text, stopped = self._stops.push("" if ended else self._detokenizer.push(token.id), last=finish is not None)
-        chunk = Text(text, token.id, finish="stop" if stopped else finish)
+        chunk = Text(text, token.id, finish="stop" if stopped else finish, state=token.state)
         if token.logprobs and not ended:
             chunk.logprobs = self._vocabulary.logprobs(token.logprobs)
         if sequence.structure:
@@ -77,6 +76,9 @@ class _Work:
 
 
 class ChatStage(EngineStage):
+    OPTIONS = ChatOptions
+    PROMPTER = Prompter
+
     def __init__(self, context: Context) -> None:
         options = self._options = context.options(ChatOptions)
         try:
@@ -84,7 +86,7 @@ class ChatStage(EngineStage):
         except OSError as error:
             raise SetupError(f"chat_template: {error}") from None
         super().__init__(context, options)
-        self._prompter = Prompter(self.path, self.engine, template, options.template_variables)
+        self._prompter = self.PROMPTER(self.path, self.engine, template, options.template_variables)
         self._vocabulary = Vocabulary(self._prompter.tokenizer)
         self._work: dict[Job, _Work] = {}
 
@@ -97,11 +99,11 @@ class ChatStage(EngineStage):
         self._defaults = {
             key: config[key] for key in ("temperature", "top_p", "top_k", "repetition_penalty") if key in config
         }
-        self._defaults |= _given(options.defaults)
-        self.description = Description(
-            tasks=("chat", "completion") if self._prompter.template(Params()) else ("completion",),
-            accepts=("image", "video") if self._prompter.processor else (),
-            parameters=SAMPLING + self.engine.parameters,
+        self._defaults |= options.defaults.given()
+        own = self._prompter.describe()
+        self.description = msgspec.structs.replace(
+            own,
+            parameters=SAMPLING + self.engine.parameters + own.parameters,
             context_length=self.engine.context_length,
         )
         if unknown := set(self._defaults) - set(self.description.parameters):
@@ -125,19 +127,31 @@ class ChatStage(EngineStage):
             return
         work.open_inputs -= 1
         if not work.open_inputs:
-            work.sequence = sequence = self._sequence(job, list(work.inputs.values()))
-            reply = Reply(sequence, self.engine, self._vocabulary)
-            sequence.on_token = reply.push
-            reply.replay(list(job.history))
-            if not job.ended:
-                self.engine.submit(sequence)
+            self._start(self._sequence(job, list(work.inputs.values())), list(job.history))
+
+    def _start(self, sequence: Sequence, history: list[Chunk | None]) -> None:
+        reply = Reply(sequence, self.engine, self._vocabulary)
+        sequence.on_token = reply.push
+        reply.replay(history)
+        if not sequence.job.ended:
+            self._submit(sequence)
+
+    def _submit(self, sequence: Sequence) -> None:
+        self._work[sequence.job].sequence = sequence
+        self.engine.submit(sequence)
+
+    def _params(self, job: Job) -> Params:
+        return Params(**self._defaults | job.params.given())
+
+    def _system(self, job: Job) -> str | None:
+        return self._options.system
 
     def drop(self, job: Job) -> None:
         if sequence := self._work.pop(job).sequence:
             self.engine.abort(sequence)
 
     def _sequence(self, job: Job, inputs: list[list[Chunk]]) -> Sequence:
-        params = Params(**self._defaults | _given(job.params))
+        params = self._params(job)
         self.engine.check_ids(params.logit_bias or (), "logit_bias")
         structure = self.engine.structure(params, self._prompter.template(params))
         prompt = self._input(job, inputs, params)
@@ -163,14 +177,10 @@ class ChatStage(EngineStage):
             return self._prompter.plain(Prompt(text=(prompt.text or "") + text) if text else prompt)
         messages = list(next((chunk.messages for chunk in chunks if isinstance(chunk, Conversation)), []))
         for part in (part for message in messages for part in message.parts):
-            if part.text is None and (part.audio or not self._prompter.processor):
+            if part.text is None and ("audio" if part.audio else "image") not in self.description.accepts:
                 raise RequestError("A stage of this pipeline was given media that it cannot read.", "messages")
         if text or not messages:
             messages.append(Message("user", [Part(text=text)]))
-        if self._options.system and messages[0].role != "system":
-            messages.insert(0, Message("system", [Part(text=self._options.system)]))
+        if (system := self._system(job)) and messages[0].role != "system":
+            messages.insert(0, Message("system", [Part(text=system)]))
         return self._prompter.chat(messages, params)
-
-
-def _given(params: Params) -> dict[str, Any]:
-    return {key: value for key, value in msgspec.structs.asdict(params).items() if value is not None}

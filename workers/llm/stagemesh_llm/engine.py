@@ -8,28 +8,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
-import msgspec
 import torch
 
 from stagemesh.errors import RequestError, SetupError
-from stagemesh.messages import Params, Tensor, ToolCall
+from stagemesh.memory import Claim
+from stagemesh.messages import Params, Prompted, Tensor, ToolCall
+from stagemesh.nn import placement
+from stagemesh.nn.placement import DeviceOptions, DType, Positive
 from stagemesh.stage import Context, Job, Options, Stage
-
-Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class NativeOptions(Options):
     device: str | None = None
     threads: Positive | None = None
-    cache_mb: Positive = 2048
+    cache_mb: Positive | None = None
     prefill_tokens: Positive | None = None
 
 
 class EngineOptions(Options):
     engine: Literal["auto", "native", "vllm"] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: DType = "auto"
     slots: Positive = 64
     native: NativeOptions | None = None
     vllm: dict[str, Any] | None = None  # AsyncEngineArgs
@@ -57,6 +57,13 @@ class Input:
 class Token(NamedTuple):
     id: int
     logprobs: list[tuple[int, float]] | None  # its own, then the likeliest; from the unmodified logits
+    state: Tensor = None  # numpy [hidden], from which it was chosen; for a sequence that `keeps_tokens`
+
+
+def talker_layer(config: Any) -> int | None:
+    """After how many of a thinker's layers its talker takes the states. None is the final, normalised ones."""
+    layer: int | None = getattr(config.talker_config, "accept_hidden_layer", None)
+    return layer if layer and layer < config.get_text_config().num_hidden_layers else None
 
 
 class Structure(ABC):
@@ -80,6 +87,9 @@ class Sequence:
     output: list[int] = field(default_factory=list)  # on a resume, it starts with what was delivered
     structure: Structure | None = None
     prompt_tokens: int = 0  # with media expanded; known by the first token
+    keeps_tokens: bool = False  # these two ask a thinker for its states
+    keeps_prompt: bool = False
+    prompted: Prompted | None = None  # with a state for every token; set by the first token, if `keeps_prompt`
 
 
 class Engine(ABC):
@@ -117,26 +127,44 @@ class Engine(ABC):
             raise RequestError(f"`{param}` has the token {highest}, but the vocabulary has {self.vocab_size}.", param)
 
 
+def _engine_name(options: EngineOptions) -> str:
+    if options.engine != "auto":
+        return options.engine
+    return "vllm" if importlib.util.find_spec("vllm") and torch.accelerator.is_available() else "native"
+
+
 def _load(path: Path, options: EngineOptions, context: Context) -> Engine:
-    installed = importlib.util.find_spec("vllm") is not None
-    name = options.engine
-    if name == "auto":
-        name = "vllm" if installed and torch.accelerator.is_available() else "native"
+    name, budget = _engine_name(options), placement.budget(context)
     for key in ("vllm", "lora", "tool_parser") if name == "native" else ("native",):
         if getattr(options, key) is not None:
             raise SetupError(f"stage {context.name!r} runs on the {name} engine, which has no option `{key}`")
     if name == "native":
         from stagemesh_llm.native.engine import NativeEngine
 
-        return NativeEngine(path, options, context.cores)
-    if not installed:
+        return NativeEngine(path, options, context.cores, budget)
+    if not importlib.util.find_spec("vllm"):
         raise SetupError("the vllm engine needs its extra: pip install '.[vllm]'")
     from stagemesh_llm.vllm_engine import VllmEngine
 
-    return VllmEngine(path, options, context.wake)
+    return VllmEngine(path, options, context.wake, budget)
 
 
 class EngineStage(Stage):
+    OPTIONS: ClassVar[type[EngineOptions]]
+    WEIGHTS: ClassVar[tuple[str, ...]] = ("",)  # the prefixes of the checkpoint's tensors that it loads
+
+    @classmethod
+    def claim(cls, context: Context) -> Claim | None:
+        options = context.options(cls.OPTIONS)
+        vllm, device = options.vllm or {}, (options.native or NativeOptions()).device
+        claim = placement.claim(context, DeviceOptions(device, options.dtype), context.model_path(), cls.WEIGHTS, True)
+        if not claim or _engine_name(options) == "native":
+            return claim
+        count = vllm.get("tensor_parallel_size", 1) * vllm.get("pipeline_parallel_size", 1)
+        weights = claim.weights // count // (2 if vllm.get("quantization") else 1)
+        devices = range(count * vllm.get("data_parallel_size", 1))
+        return Claim(context.name, devices, weights, fraction=vllm.get("gpu_memory_utilization"))
+
     def __init__(self, context: Context, options: EngineOptions) -> None:
         self.path, self.slots = context.model_path(), options.slots
         self.engine = _load(self.path, options, context)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from stagemesh.graph import StageSpec
+from stagemesh.messages import INPUT
 
 
 def whisper(config: dict[str, Any]) -> dict[str, StageSpec] | None:
@@ -14,3 +15,26 @@ def chat(config: dict[str, Any]) -> dict[str, StageSpec] | None:
     text = architecture.endswith(("ForCausalLM", "LMHeadModel"))
     vision = architecture.endswith("ForConditionalGeneration") and "vision_config" in config
     return {"llm": StageSpec("llm", "chat", output="text")} if text or vision else None
+
+
+def _speech(talker: str, codec: str, source: str) -> dict[str, StageSpec]:
+    return {
+        "talker": StageSpec("llm", talker, inputs=[source]),
+        "code2wav": StageSpec("codec", codec, inputs=["talker"], output="audio"),
+    }
+
+
+def qwen3_tts(config: dict[str, Any]) -> dict[str, StageSpec] | None:
+    known = config.get("model_type") == "qwen3_tts" and config.get("tokenizer_type") == "qwen3_tts_tokenizer_12hz"
+    return _speech("qwen3-tts-talker", "qwen3-code2wav", INPUT) if known else None
+
+
+def qwen_omni(config: dict[str, Any]) -> dict[str, StageSpec] | None:
+    speech = {
+        "qwen3_omni_moe": _speech("qwen3-omni-talker", "qwen3-code2wav", "thinker"),
+        "qwen2_5_omni": _speech("qwen2.5-omni-talker", "qwen2.5-token2wav", "thinker"),
+    }.get(config.get("model_type", ""))
+    if not speech:
+        return None
+    thinker = {"thinker": StageSpec("llm", "thinker", output="text")}
+    return thinker | speech if config.get("enable_audio_output", True) else thinker

@@ -10,7 +10,8 @@ import PIL.Image
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from stagemesh.errors import RequestError
-from stagemesh.messages import Message, Params, Prompt
+from stagemesh.graph import Description
+from stagemesh.messages import Message, Params, Part, Prompt, Task
 from stagemesh_llm.engine import Engine, Input
 
 
@@ -23,13 +24,18 @@ class Prompter:
     def __init__(self, path: Path, engine: Engine, template: str | None, variables: dict[str, Any]) -> None:
         self._engine, self._variables = engine, variables
         self.config = AutoConfig.from_pretrained(path)
-        self.processor = AutoProcessor.from_pretrained(path) if "vision_config" in self.config.sub_configs else None
+        sees = {"vision_config", "thinker_config"} & set(self.config.sub_configs)
+        self.processor = AutoProcessor.from_pretrained(path) if sees else None
         self.tokenizer = self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(path)
         templates = template or (self.processor and self.processor.chat_template) or self.tokenizer.chat_template or ""
         self._templates: dict[str, str] = templates if isinstance(templates, dict) else {"default": templates}
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._control_tokens = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._most_characters = engine.context_length * max(map(len, self.tokenizer.get_vocab()))
+
+    def describe(self) -> Description:
+        tasks: tuple[Task, ...] = ("chat", "completion") if self.template(Params()) else ("completion",)
+        return Description(tasks, ("image", "video") if self.processor else ())
 
     def template(self, params: Params) -> str:
         return (params.tools and self._templates.get("tool_use")) or self._templates["default"]
@@ -59,26 +65,34 @@ class Prompter:
         size = sum(1 + sum(len(part.text or "") for part in m.parts) + len(str(m.tool_calls or "")) for m in messages)
         self._check_size(size + len(str(params.tools or "")), "messages")
         turns = [self._turn(message) for message in messages]
-        images = [part["image"] for turn in turns if self.processor for part in turn["content"] if "image" in part]
         render = self._variables | {"chat_template": template, "tools": params.tools, "add_generation_prompt": True}
-        options = self._image_options(messages) if images else {}
         try:
-            if images and not self._engine.takes_raw_media:
-                return self._process(turns, render, options)
-            # Sanitising keeps a user's "<|im_end|>" as text, so that it cannot open a turn of another role.
-            encoded = self.tokenizer.apply_chat_template(
-                turns, **render, sanitize_control_tokens=True, tokenizer_kwargs={"verbose": False}
-            )
+            if any(part.text is None for message in messages for part in message.parts):
+                return self._with_media(messages, turns, render)
+            return Input(self._ids(turns, render))
         except (jinja2.TemplateError, ValueError) as error:
             raise RequestError(f"The model's template refuses these messages: {error}", "messages") from None
-        media = {"multi_modal_data": {"image": images}, "mm_processor_kwargs": options} if images else {}
-        return Input(encoded["input_ids"], media=media)
 
-    def _process(self, turns: list[dict[str, Any]], render: dict[str, Any], options: dict[str, Any]) -> Input:
-        assert self.processor
-        # Not every processor can sanitise, so a zero-width space breaks up each control token instead.
+    def _ids(self, turns: list[dict[str, Any]], render: dict[str, Any]) -> list[int]:
+        """Sanitising keeps a user's "<|im_end|>" as text, so that it cannot open a turn of another role."""
+        ids: list[int] = self.tokenizer.apply_chat_template(
+            turns, **render, sanitize_control_tokens=True, tokenizer_kwargs={"verbose": False}
+        )["input_ids"]
+        return ids
+
+    def _defuse(self, turns: list[dict[str, Any]]) -> None:
+        """Not every processor can sanitise, so a zero-width space breaks up each control token instead."""
         for part in (part for turn in turns for part in turn["content"] if "text" in part):
             part["text"] = self._control_tokens.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", part["text"])
+
+    def _with_media(self, messages: list[Message], turns: list[dict[str, Any]], render: dict[str, Any]) -> Input:
+        assert self.processor
+        options = self._image_options(messages)
+        if self._engine.takes_raw_media:
+            images = [part["image"] for turn in turns for part in turn["content"] if "image" in part]
+            raw = {"multi_modal_data": {"image": images}, "mm_processor_kwargs": options}
+            return Input(self._ids(turns, render), media=raw)
+        self._defuse(turns)
         arguments = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "processor_kwargs": options}
         media = dict(self.processor.apply_chat_template(turns, **render, **arguments))
         del media["attention_mask"]
@@ -91,15 +105,16 @@ class Prompter:
         splits = self.processor and getattr(self.processor.image_processor, "do_image_splitting", False)
         return {"do_image_splitting": False} if splits and not detailed else {}
 
+    def _content(self, part: Part) -> list[dict[str, Any]]:
+        frames = part.video.frames if part.video else [part.image.pixels] if part.image else []
+        pictures = [{"type": "image", "image": PIL.Image.fromarray(frame)} for frame in frames]
+        return pictures or [{"type": "text", "text": part.text or ""}]
+
     def _turn(self, message: Message) -> dict[str, Any]:
         turn: dict[str, Any] = {"role": message.role, "content": "\n".join(part.text or "" for part in message.parts)}
         if self.processor:
-            turn["content"] = []
-            for part in message.parts:
-                frames = part.video.frames if part.video else [part.image.pixels] if part.image else []
-                pictures = [{"type": "image", "image": PIL.Image.fromarray(frame)} for frame in frames]
-                turn["content"] += pictures or [{"type": "text", "text": part.text or ""}]
-            turn["content"] = turn["content"] or [{"type": "text", "text": ""}]
+            content = [piece for part in message.parts for piece in self._content(part)]
+            turn["content"] = content or [{"type": "text", "text": ""}]
         turn |= {key: value for key in ("name", "tool_call_id") if (value := getattr(message, key))}
         if message.tool_calls:
             turn["tool_calls"] = [

@@ -24,7 +24,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from stagemesh.checkpoint import Checkpoint
 from stagemesh.errors import EngineDead, RequestError, SetupError
+from stagemesh.memory import Budget
 from stagemesh.messages import Params
+from stagemesh.nn.placement import device_memory
+from stagemesh.tensors import RECIPES
+from stagemesh_llm import vllm_thinker
 from stagemesh_llm.engine import Engine, EngineOptions, Sequence, Structure, Token
 from stagemesh_llm.vllm_replay import FORCED, Replay
 from stagemesh_llm.vllm_tools import VllmStructure, parser_class
@@ -40,14 +44,21 @@ _PASSED_ON = (
 )
 
 
-def engine_args(path: Path, options: EngineOptions) -> Any:
-    given = options.vllm or {}
+def engine_args(path: Path, options: EngineOptions, budget: Budget | None = None) -> Any:
+    given, planned = options.vllm or {}, dict[str, Any]()
+    if budget and budget.cache:
+        # With its cache's size given, vLLM does not measure free memory, which the other stages are changing.
+        share = budget.total / device_memory(0)
+        planned = {"gpu_memory_utilization": share, "kv_cache_memory_bytes": budget.cache, "max_model_len": -1}
+    if (path / RECIPES).exists():
+        planned["load_format"] = "dummy"
     arguments = {
         "model": str(path), "dtype": options.dtype, "max_num_seqs": options.slots, "enable_lora": bool(options.lora),
         "enable_prompt_embeds": not (path / "preprocessor_config.json").exists(),
         "generation_config": "vllm",  # the stage applies the checkpoint's defaults, the same on both engines
         "disable_log_stats": True, "use_tqdm_on_load": False,
-        **given, "logits_processors": [f"{Replay.__module__}:Replay", *given.get("logits_processors", ())],
+        **planned, **given, **vllm_thinker.arguments(path, given),
+        "logits_processors": [f"{Replay.__module__}:Replay", *given.get("logits_processors", ())],
     }  # fmt: skip
     if given.get("nnodes", 1) == 1 and given.get("distributed_executor_backend") != "ray":
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # else it listens on the machine's outward address
@@ -61,8 +72,8 @@ class VllmEngine(Engine):
     parameters = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
     takes_raw_media = True
 
-    def __init__(self, path: Path, options: EngineOptions, wake: Callable[[], None]) -> None:
-        arguments, self._wake, self._parser = engine_args(path, options), wake, options.tool_parser
+    def __init__(self, path: Path, options: EngineOptions, wake: Callable[[], None], budget: Budget | None) -> None:
+        arguments, self._wake, self._parser = engine_args(path, options, budget), wake, options.tool_parser
         self._lora = options.lora and LoRARequest("stage", 1, str(Checkpoint(options.lora).download()))
         self._running: dict[Sequence, Future[None]] = {}
         self._events: deque[tuple[Sequence, Token | Exception]] = deque()
@@ -73,7 +84,7 @@ class VllmEngine(Engine):
             return AsyncLLM.from_engine_args(arguments)
 
         self._llm = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
-        self._config = self._llm.model_config
+        self._config, self._states = self._llm.model_config, vllm_thinker.States(self._llm)
         self.context_length, self.vocab_size = self._config.max_model_len, self._config.get_vocab_size()
         if self._parser:
             parser_class(self._parser)
@@ -97,17 +108,22 @@ class VllmEngine(Engine):
             for key, value in msgspec.structs.asdict(params).items()
             if key in _PASSED_ON and value is not None
         }
+        key, extra = uuid.uuid4().hex, dict[str, Any]({FORCED: forced} if forced else {})
+        if sequence.keeps_prompt or sequence.keeps_tokens:
+            extra[vllm_thinker.KEEP] = [key, sequence.keeps_prompt, sequence.keeps_tokens]
         try:
             sampling = SamplingParams(
                 **settings, top_p=max(1e-9, 1 if params.top_p is None else params.top_p), seed=sequence.job.seed,
                 max_tokens=sequence.max_tokens - len(prefilled), stop_token_ids=list(sequence.end_tokens),
                 structured_outputs=sequence.structure and sequence.structure.grammar,
-                ignore_eos=not sequence.end_tokens,
-                extra_args={FORCED: forced} if forced else None, detokenize=False, output_kind=RequestOutputKind.DELTA,
+                ignore_eos=not sequence.end_tokens, skip_reading_prefix_cache=sequence.keeps_prompt or None,
+                extra_args=extra or None, detokenize=False, output_kind=RequestOutputKind.DELTA,
             )  # fmt: skip
         except (ValueError, VLLMValidationError) as error:
             raise RequestError(str(error)) from None
-        generation = self._generate(sequence, self._prompt(sequence, prefilled), sampling, len(prefilled), len(forced))
+        generation = self._generate(
+            key, sequence, self._prompt(sequence, prefilled), sampling, len(prefilled), len(forced)
+        )
         self._running[sequence] = asyncio.run_coroutine_threadsafe(generation, self._loop)
 
     def _prompt(self, sequence: Sequence, prefilled: list[int]) -> dict[str, Any]:
@@ -123,24 +139,33 @@ class VllmEngine(Engine):
         return {"encoder_prompt": {"prompt": "", "multi_modal_data": audio}, "decoder_prompt": tokens}
 
     async def _generate(
-        self, sequence: Sequence, prompt: dict[str, Any], sampling: Any, prefilled: int, forced: int
+        self, key: str, sequence: Sequence, prompt: dict[str, Any], sampling: Any, prefilled: int, forced: int
     ) -> None:
         outcome: Exception = RuntimeError("vLLM ended the sequence early")  # not seen if it has ended by our count
+        position = -1  # of the token from whose state the next is chosen
+        self._states.expect(key)
         try:
-            async for result in self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=self._lora):
-                if not sequence.prompt_tokens:
-                    sequence.prompt_tokens = len(result.prompt_token_ids or sequence.input.ids) - prefilled
+            async for result in self._llm.generate(prompt, sampling, key, lora_request=self._lora):
+                if position < 0:
+                    ids = result.prompt_token_ids or sequence.input.ids
+                    sequence.prompt_tokens, position = sequence.prompt_tokens or len(ids) - prefilled, len(ids) - 1
+                    if sequence.keeps_prompt:
+                        sequence.prompted = await self._states.prompt(key, list(ids))
                 (output,) = result.outputs
                 for i, token in enumerate(output.token_ids):
+                    state = await self._states.token(key, position) if sequence.keeps_tokens else None
+                    position += 1
                     if (forced := forced - 1) < 0:
                         logprobs = output.logprobs and _pairs(token, output.logprobs[i], sampling.logprobs)
-                        self._events.append((sequence, Token(token, logprobs)))
+                        self._events.append((sequence, Token(token, logprobs, state)))
                 self._wake()
         except (ValueError, VLLMValidationError) as error:
             blamed = ("tools" if sequence.params.tools else "response_format") if sequence.structure else None
             outcome = RequestError(str(error), blamed)
         except Exception as error:
             outcome = error
+        finally:
+            self._states.forget(key)
         self._events.append((sequence, outcome))
         self._wake()
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from stagemesh.graph import Description
 from stagemesh.messages import Audio, Chunk, Conversation, Params, Part, Transcript
+from stagemesh.nn.placement import Positive
 from stagemesh.stage import Context, Example, Job
-from stagemesh_llm.engine import EngineOptions, EngineStage, Positive, Sequence, Token
+from stagemesh_llm.engine import EngineOptions, EngineStage, Sequence, Token
 from stagemesh_llm.whisper_windows import RATE, Decode, Transcriber, split
 
 WINDOWS_AT_ONCE = 4  # of one request
@@ -43,6 +44,8 @@ class _Work:
 
 
 class WhisperStage(EngineStage):
+    OPTIONS = WhisperOptions
+
     def __init__(self, context: Context) -> None:
         options = context.options(WhisperOptions)
         super().__init__(context, options)

@@ -6,21 +6,30 @@ is the value rows weighted by the probabilities. Nothing is gathered, and no pag
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stagemesh.memory import Budget
+from stagemesh.nn.decoder import Shape
+from stagemesh.nn.placement import Placement
+from stagemesh.settings import MB
 from stagemesh_llm.native.scheduler import PAGE, Span
 
 
-class Shape(NamedTuple):
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+def cache_size(shape: Shape, place: Placement, slots: int, megabytes: int | None, budget: Budget | None) -> int:
+    """The user's figure; or the stage's share of its accelerator, but no more than 2,048 tokens for each slot."""
+    if megabytes or not budget:
+        return (megabytes or 2048) * MB
+    return min(budget.cache, max(2048 * MB, slots * 2048 * _token_bytes(shape, place.dtype)))
+
+
+def _token_bytes(shape: Shape, dtype: torch.dtype) -> int:
+    return 2 * shape.layers * shape.kv_heads * shape.head_dim * dtype.itemsize
 
 
 class Cache:
@@ -28,13 +37,18 @@ class Cache:
         """Takes at most `size` bytes. On a CPU a page takes memory only once it is used."""
         self.shape = shape
         layers, _, kv_heads, dim = shape
-        self.pages = max(1, size // (2 * layers * kv_heads * dim * PAGE * dtype.itemsize))
+        self.pages = max(1, size // (PAGE * _token_bytes(shape, dtype)))
         self.keys = torch.empty(layers, self.pages, kv_heads, dim, PAGE, dtype=dtype, device=device)
         self.values = torch.empty(layers, self.pages, kv_heads, PAGE, dim, dtype=dtype, device=device)
         self.layers = [
             (keys, values, keys.view(-1, PAGE), values.view(-1, dim))
             for keys, values in zip(self.keys, self.values, strict=True)
         ]
+
+    def store(self, layer: int, page: Tensor, offset: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values, _, _ = self.layers[layer]
+        keys[page, :, :, offset], values[page, :, offset] = key, value
+        return keys, values
 
     def clear(self, pages: list[int]) -> None:
         """A page's unused tail gets a weight of zero, which would not hide a NaN left there."""
@@ -51,7 +65,7 @@ class Batch:
         self.positions = self._tensor(positions)
         self._page = self._tensor([s.slot.pages[at // PAGE] for s in spans for at in range(s.start, s.end)])
         self._offset = self.positions % PAGE
-        self._singles = sum(span.end - span.start == 1 for span in spans)
+        self._singles = sum(1 for _ in takewhile(lambda span: span.end - span.start == 1, spans))
         if self._singles:
             self._index_singles(spans[: self._singles])
         self._prompts = []
@@ -89,9 +103,8 @@ class Batch:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Stores the keys and values. Each argument is [tokens, heads, dim], and the result [tokens, heads * dim]."""
-        keys, values, key_rows, value_rows = self._cache.layers[layer]
-        keys[self._page, :, :, self._offset] = key
-        values[self._page, :, self._offset] = value
+        keys, values = self._cache.store(layer, self._page, self._offset, key, value)
+        _, _, key_rows, value_rows = self._cache.layers[layer]
         if not self._prompts:
             return self._attend_singles(query, key_rows, value_rows)
         outputs = [self._attend_singles(query[: self._singles], key_rows, value_rows)] if self._singles else []

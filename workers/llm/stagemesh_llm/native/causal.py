@@ -5,18 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagemesh_llm.native import decoder
+from stagemesh.nn.decoder import Decoder
+from stagemesh.nn.linear import fuse, pack_linears
+from stagemesh.nn.placement import Placement
+from stagemesh.nn.rotary import Rotary
+from stagemesh.nn.weights import Weights
 from stagemesh_llm.native.attention import Batch
-from stagemesh_llm.native.linear import Placement, fuse, pack_linears
-from stagemesh_llm.native.model import Model, PagedModel, Running
+from stagemesh_llm.native.model import CacheSize, Model, PagedModel, Running
 from stagemesh_llm.native.scheduler import PAGE, Span
 
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe")
+FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with the longest sequence in the batch
 SPLICING_MODELS = ("idefics3", "smolvlm", "llava")  # a picture only replaces the embeddings of its placeholders
 
 
 def is_paged(config: Any) -> bool:
     text = config.get_text_config()
-    return (text is config or config.model_type in SPLICING_MODELS) and decoder.covers(text)
+    return (
+        (text is config or config.model_type in SPLICING_MODELS)
+        and text.model_type in MODEL_TYPES
+        and text.hidden_act == "silu"
+        and text.rope_parameters["rope_type"] in FIXED_ROPES
+        and not getattr(text, "sliding_window", None)
+    )
 
 
 def _to(media: dict[str, Tensor], place: Placement) -> dict[str, Tensor]:
@@ -24,13 +35,18 @@ def _to(media: dict[str, Tensor], place: Placement) -> dict[str, Tensor]:
 
 
 class PagedCausal(PagedModel):
-    def __init__(self, source: Any, cache_bytes: int, place: Placement) -> None:
-        self._place, self._decoder = place, decoder.Decoder(source.get_decoder(), place)
-        super().__init__(self._decoder.shape, fuse(place, source.lm_head), cache_bytes, place)
+    def __init__(self, source: Any, cache_size: CacheSize, place: Placement) -> None:
+        text = source.get_decoder()
+        weights = Weights.take(text.state_dict())
+        del text.layers  # so that only one is ever in memory twice
+        self._place, self._decoder = place, Decoder(weights, text.config.to_dict(), place)
+        rotary = type(text.rotary_emb)(text.config)  # a new one: its frequencies must stay float32
+        self._rotary = Rotary(rotary.inv_freq, place, rotary.attention_scaling)
+        super().__init__(self._decoder.shape, fuse(place, source.lm_head), cache_size, place)
         self._table = source.get_input_embeddings().weight.detach().to(place.device)
         self.context_length = source.config.get_text_config().max_position_embeddings
         if source.config.model_type in SPLICING_MODELS:
-            source.get_decoder().embed_tokens = None
+            text.embed_tokens = None
             self._vision = source.model.to(*place)
             pack_linears(self._vision, place)
 
@@ -53,7 +69,7 @@ class PagedCausal(PagedModel):
                 given = slot.state[start:end]
                 x[row : row + len(given)] = given
             row += end - start
-        return self._decoder(x, batch)
+        return self._decoder(x, self._rotary(batch.positions), batch.attend)
 
 
 class PlainCausal(Model):

@@ -7,20 +7,27 @@ import torch
 import transformers
 
 from stagemesh.errors import RequestError, SetupError
-from stagemesh.settings import MB
+from stagemesh.memory import Budget
+from stagemesh.nn.decoder import Shape
+from stagemesh.nn.placement import Placement, find_device, thread_sharer
 from stagemesh_llm.engine import Engine, EngineOptions, NativeOptions, Sequence
-from stagemesh_llm.native import causal
-from stagemesh_llm.native.linear import Placement
+from stagemesh_llm.native import causal, omni
+from stagemesh_llm.native.attention import cache_size
 from stagemesh_llm.native.model import Model, Running
 from stagemesh_llm.native.sampler import sample
-from stagemesh_llm.native.scheduler import PAGE, Scheduler
+from stagemesh_llm.native.scheduler import PAGE, Scheduler, prefill_tokens
 from stagemesh_llm.native.whisper import Whisper
 
 
-def _load(path: Path, options: EngineOptions, native: NativeOptions, device: torch.device) -> tuple[Model, int]:
+def _load(path: Path, options: EngineOptions, native: NativeOptions, budget: Budget | None) -> tuple[Model, int]:
     config = transformers.AutoConfig.from_pretrained(path)
-    auto = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
-    place = Placement(device, auto if options.dtype == "auto" else getattr(torch, options.dtype))
+    place = Placement.choose(native.device, options.dtype, config.dtype or torch.float32)
+
+    def size(shape: Shape) -> int:
+        return cache_size(shape, place, options.slots, native.cache_mb, budget)
+
+    if config.model_type in omni.THINKERS:
+        return omni.OmniThinker(path, config, size, place), config.get_text_config().vocab_size
     loader = transformers.AutoModelForCausalLM
     if config.model_type == "whisper":
         loader = transformers.AutoModelForSpeechSeq2Seq
@@ -40,24 +47,25 @@ def _load(path: Path, options: EngineOptions, native: NativeOptions, device: tor
         raise SetupError(f"{path} lacks these weights: {', '.join(sorted(report['missing_keys'])[:8])}")
     model: Model
     if config.model_type == "whisper":
-        model = Whisper(source, path, native.cache_mb * MB, place)
+        model = Whisper(source, path, size, place)
     elif paged:
-        model = causal.PagedCausal(source, native.cache_mb * MB, place)
+        model = causal.PagedCausal(source, size, place)
     else:
         model = causal.PlainCausal(source, options.slots, place)
     return model, config.get_text_config().vocab_size
 
 
 class NativeEngine(Engine):
-    def __init__(self, path: Path, options: EngineOptions, cores: Callable[[], int]) -> None:
+    def __init__(
+        self, path: Path, options: EngineOptions, cores: Callable[[], int], budget: Budget | None = None
+    ) -> None:
         native = options.native or NativeOptions()
-        device = torch.device(native.device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        self._cores, self._most_threads = cores, native.threads or torch.get_num_threads()
+        self._share_cores = thread_sharer(cores, native.threads)
         with torch.inference_mode():
-            self._model, self.vocab_size = _load(path, options, native, device)
+            self._model, self.vocab_size = _load(path, options, native, budget)
         self.context_length = min(self._model.context_length, self._model.pages * PAGE)
-        budget = native.prefill_tokens or (256 if device.type == "cpu" else 4096)
-        self._scheduler = Scheduler[Running](self._model.pages, budget)
+        prefill = native.prefill_tokens or prefill_tokens(find_device(native.device).type)
+        self._scheduler = Scheduler[Running](self._model.pages, prefill)
         self._slots: dict[Sequence, Running] = {}
 
     def submit(self, sequence: Sequence) -> None:
@@ -73,8 +81,7 @@ class NativeEngine(Engine):
 
     @torch.inference_mode()
     def step(self) -> bool:
-        if (threads := min(self._cores(), self._most_threads)) != torch.get_num_threads():
-            torch.set_num_threads(threads)
+        self._share_cores()
         spans, fresh_pages = self._scheduler.next()
         self._model.clear(fresh_pages)
         for span in spans:
@@ -101,4 +108,5 @@ class NativeEngine(Engine):
                 sequence.output.append(token.id)
                 if self.finish_reason(sequence):
                     self.abort(sequence)
-                sequence.on_token(token)
+                state = None if slot.last_state is None else slot.last_state.float().cpu().numpy()
+                sequence.on_token(token._replace(state=state))

@@ -1,16 +1,21 @@
 """What the native engine needs of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
 
+from stagemesh.nn.decoder import Shape
+from stagemesh.nn.linear import Linear
+from stagemesh.nn.placement import Placement
 from stagemesh_llm.engine import Sequence
-from stagemesh_llm.native.attention import Batch, Cache, Shape
-from stagemesh_llm.native.linear import Linear, Placement
+from stagemesh_llm.native.attention import Batch, Cache
 from stagemesh_llm.native.scheduler import Slot, Span
+
+CacheSize = Callable[[Shape], int]  # in bytes
 
 
 @dataclass(eq=False, kw_only=True)
@@ -18,6 +23,7 @@ class Running(Slot):
     sequence: Sequence
     ids: list[int]  # the prompt and the output
     state: Any = None  # the model's own
+    last_state: Tensor | None = None  # set by the model, for a sequence that `keeps_tokens`
 
 
 class Model(ABC):
@@ -39,8 +45,8 @@ class Model(ABC):
 class PagedModel(Model):
     """Runs a step's spans as one batch over the pooled cache."""
 
-    def __init__(self, shape: Shape, head: Linear, cache_bytes: int, place: Placement) -> None:
-        self._cache, self._head = Cache(shape, cache_bytes, place.dtype, place.device), head
+    def __init__(self, shape: Shape, head: Linear, cache_size: CacheSize, place: Placement) -> None:
+        self._cache, self._head = Cache(shape, cache_size(shape), place.dtype, place.device), head
         self.pages = self._cache.pages
 
     def clear(self, pages: list[int]) -> None:

@@ -5,6 +5,7 @@ from a few hundred random numbers. Unlike inverting a cumulative sum, rounding c
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,13 @@ def _mix(x: Any) -> Any:
     return x ^ (x >> 31)
 
 
-def exponential_noise(seeds: list[int], positions: list[int], count: int) -> Tensor:
+def random_bits(seeds: Iterable[int], positions: Iterable[int], count: int) -> Any:
     keys = _mix(_mix(np.array(seeds, np.uint64)) + np.array(positions, np.uint64))
-    bits = _mix(keys[:, None] + np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    return _mix(keys[:, None] + np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+
+
+def exponential_noise(seeds: list[int], positions: list[int], count: int) -> Tensor:
+    bits = random_bits(seeds, positions, count)
     return torch.from_numpy(-np.log(((bits >> 12) + 0.5) * 2.0**-52).astype(np.float32))
 
 

@@ -7,6 +7,10 @@ from typing import Generic, NamedTuple, TypeVar
 PAGE = 32  # tokens
 
 
+def prefill_tokens(device_type: str) -> int:
+    return 256 if device_type == "cpu" else 4096
+
+
 @dataclass(eq=False)
 class Slot:
     length: int  # tokens known: the prompt and the output so far
@@ -59,7 +63,8 @@ class Scheduler(Generic[S]):
             self.running.append(self.waiting.popleft())
         spans, budget = [], self._budget
         for slot in self.running:
-            count = slot.length - slot.computed
+            if not (count := slot.length - slot.computed):  # a talker that waits for text
+                continue
             if count > 1 or not slot.computed:
                 if not (count := min(count, budget)):
                     continue

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoFeatureExtractor
 
-from stagemesh_llm.native.attention import Batch, Shape
-from stagemesh_llm.native.linear import Placement, fuse, pack_linears
-from stagemesh_llm.native.model import PagedModel, Running
+from stagemesh.nn.decoder import Shape
+from stagemesh.nn.linear import fuse, pack_linears
+from stagemesh.nn.placement import Placement
+from stagemesh_llm.native.attention import Batch
+from stagemesh_llm.native.model import CacheSize, PagedModel, Running
 from stagemesh_llm.native.scheduler import Span
 
 
@@ -41,7 +43,7 @@ class _Layer:
 
 
 class Whisper(PagedModel):
-    def __init__(self, source: Any, path: Path, cache_bytes: int, place: Placement) -> None:
+    def __init__(self, source: Any, path: Path, cache_size: CacheSize, place: Placement) -> None:
         source.to(place.device)
         decoder, config = source.model.decoder, source.config
         self._place, self._features = place, AutoFeatureExtractor.from_pretrained(path)
@@ -51,7 +53,7 @@ class Whisper(PagedModel):
         self._layers, self._norm = [_Layer(layer, place) for layer in decoder.layers], decoder.layer_norm
         heads = config.decoder_attention_heads
         shape = Shape(len(self._layers), heads, heads, config.d_model // heads)
-        super().__init__(shape, fuse(place, source.proj_out), cache_bytes, place)
+        super().__init__(shape, fuse(place, source.proj_out), cache_size, place)
         self.context_length = config.max_target_positions
 
     def prepare(self, slot: Running) -> None:

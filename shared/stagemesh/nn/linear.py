@@ -1,28 +1,22 @@
 """Linear layers with their weights laid out for the device."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stagemesh.nn.placement import Placement
+from stagemesh.nn.weights import Weights
+
 Linear = Callable[[Tensor], Tensor]
-
-
-class Placement(NamedTuple):
-    device: torch.device
-    dtype: torch.dtype
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self.device, self.dtype)
 
 
 def linear(weight: Tensor, bias: Tensor | None, place: Placement) -> Linear:
     """Decoding on a CPU is bound by reading the weights. Most checkpoints hold 16-bit values, so where float16 storage
     loses no more than float32's own rounding, FBGEMM reads half the bytes and still computes in float32."""
     weight, bias = place(weight), None if bias is None else place(bias)
-    if place.device.type == "cpu" and "fbgemm" in torch.backends.quantized.supported_engines:
+    if place.is_cpu and "fbgemm" in torch.backends.quantized.supported_engines:
         if place.dtype == torch.float32 and (weight.half() - weight).norm() <= weight.norm() * 2**-23:
             packed, multiply = (
                 torch.ops.quantized.linear_prepack_fp16(weight, bias),
@@ -37,13 +31,21 @@ def linear(weight: Tensor, bias: Tensor | None, place: Placement) -> Linear:
     return lambda x: F.linear(x, weight, bias)
 
 
+def _joined(pairs: list[tuple[Tensor, Tensor | None]], place: Placement) -> Linear:
+    biases = [weight.new_zeros(len(weight)) if bias is None else bias for weight, bias in pairs]
+    bias = torch.cat(biases) if any(bias is not None for _, bias in pairs) else None
+    return linear(torch.cat([weight for weight, _ in pairs]), bias, place)
+
+
 def fuse(place: Placement, *layers: nn.Linear) -> Linear:
     """One product for layers that share their input; the outputs are side by side."""
-    biases: list[Tensor] = [
-        layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers
-    ]
-    bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
-    return linear(torch.cat([layer.weight.data for layer in layers]), bias, place)
+    return _joined([(layer.weight.data, layer.bias) for layer in layers], place)
+
+
+def stored(weights: Weights, place: Placement, *names: str, biased: bool = False) -> Linear:
+    """The same, from a checkpoint. A bias is used where there is one, and `biased` says that there must be."""
+    layers = [weights / name for name in names]
+    return _joined([(one["weight"], one["bias"] if biased or "bias" in one else None) for one in layers], place)
 
 
 class _Packed(nn.Module):

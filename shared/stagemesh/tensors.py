@@ -1,0 +1,56 @@
+"""The list of a checkpoint's tensors, read without loading any."""
+
+import math
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from stagemesh.errors import SetupError
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+RECIPES = "random_weights.json"  # stands in for the weights of `stagemesh dummy --no-weights`
+_BYTES = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2}
+
+
+class Entry(Struct, omit_defaults=True):
+    """A tensor in a file, or else a recipe for a random one."""
+
+    dtype: str = ""  # as safetensors writes it
+    shape: tuple[int, ...] = ()
+    file: str | None = None
+    seed: int = 0
+    mean: float = 0
+    std: float = 0
+    rows: int | None = None  # those past this many are zero
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.count * _BYTES.get(self.dtype, 1)
+
+
+class _Index(Struct):
+    weight_map: dict[str, str]
+
+
+def list_tensors(folder: Path) -> dict[str, Entry]:
+    path, entries = folder / RECIPES, {}
+    try:
+        if path.exists():
+            return msgspec.json.decode(path.read_bytes(), type=dict[str, Entry])
+        files = {SINGLE}
+        if (path := folder / INDEX).exists():
+            files = set(msgspec.json.decode(path.read_bytes(), type=_Index).weight_map.values())
+        for path in sorted(folder / file for file in files):
+            with path.open("rb") as stream:
+                header = stream.read(min(int.from_bytes(stream.read(8), "little"), path.stat().st_size))
+            for name, entry in msgspec.json.decode(header, type=dict[str, Entry]).items():
+                entries[name] = Entry(entry.dtype, entry.shape, str(path))
+    except (OSError, msgspec.DecodeError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
+    entries.pop("__metadata__", None)
+    return entries

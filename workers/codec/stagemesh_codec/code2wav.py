@@ -1,0 +1,122 @@
+"""The stage that turns Qwen3's codes into sound. It serves the listener closest to running dry, and others with it."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from stagemesh.graph import Description
+from stagemesh.memory import Claim
+from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Usage
+from stagemesh.nn import placement
+from stagemesh.nn.placement import DeviceOptions
+from stagemesh.stage import Context, Example, Job, Stage
+from stagemesh_codec.causal import Rows
+from stagemesh_codec.pacing import Listener, frames_to_decode
+from stagemesh_codec.qwen3_codec import LONGEST, RATE, Qwen3Codec, locate
+
+
+@dataclass(eq=False)
+class _Stream:
+    job: Job
+    seat: int
+    listener: Listener
+    unheard: int  # frames before the first that is to be sent: a cloned recording, and what other replicas have sent
+    told: int  # chunks other than sound that other replicas have passed on
+    waiting: list[list[int]] = field(default_factory=list)
+    position: int = 0
+    notes: list[Chunk] = field(default_factory=list)  # to pass on after the sound
+    input_ended: bool = False
+
+
+class Code2Wav(Stage):
+    description = Description(("chat", "speech"))
+
+    def __init__(self, context: Context) -> None:
+        options = context.options(DeviceOptions)
+        placement.budget(context)  # it has no cache to size, but must not start where the plan has no room
+        with torch.inference_mode():
+            self._codec = Qwen3Codec(context.model_path(), options)
+        self.slots, self._seating = options.slots, self._codec.seating
+        self._share_cores = placement.thread_sharer(context.cores, options.threads)
+        self._most_frames = 64 if self._codec.place.is_cpu else 256  # in one step, for which a new stream must wait
+        self._free = list(reversed(range(self.slots)))
+        self._streams: dict[Job, _Stream] = {}
+
+    @classmethod
+    def claim(cls, context: Context) -> Claim | None:
+        folder, prefix = locate(context.model_path())
+        return placement.claim(context, context.options(DeviceOptions), folder, (prefix,), caches=False)
+
+    def example(self) -> Example:
+        return Example("speech", [Codes([[0] * self._codec.groups] * (2 * LONGEST - 1))], Params())
+
+    def admit(self, job: Job) -> None:
+        sent = [len(chunk.samples) for chunk in job.history if isinstance(chunk, Audio)]
+        job.skip(len(job.history))
+        frames = math.ceil(sum(sent) / self._seating.rate)
+        self._streams[job] = _Stream(job, -1, Listener(time.monotonic()), frames, len(job.history) - len(sent))
+
+    def drop(self, job: Job) -> None:
+        if (seat := self._streams.pop(job).seat) >= 0:
+            self._free.append(seat)
+
+    def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
+        stream = self._streams[job]
+        if isinstance(chunk, Codes):
+            stream.waiting += chunk.frames
+            stream.unheard += len(chunk.frames) * chunk.silent
+        elif isinstance(chunk, Cutoff | Usage):
+            if (told := stream.told) > 0:
+                stream.told = told - 1
+            elif stream.waiting or stream.notes:
+                stream.notes.append(chunk)
+            else:
+                job.emit(chunk)
+        stream.input_ended = chunk is None
+        self._finish_if_done(stream)
+
+    def _finish_if_done(self, stream: _Stream) -> None:
+        if stream.input_ended and not stream.waiting:
+            for note in stream.notes:
+                stream.job.emit(note)
+            stream.job.finish()
+
+    def _next_piece(self, stream: _Stream, now: float) -> tuple[int, bool]:
+        """How many frames to decode now, and whether all of the decoder is needed for them."""
+        available, unheard = len(stream.waiting), stream.unheard - stream.position
+        if (far := unheard - math.ceil(self._seating.reach)) > 0:
+            return min(available, far, LONGEST), False
+        if unheard > 0:
+            return min(available, unheard), True
+        in_hand = (stream.listener.dry_at - now) * RATE / self._seating.rate
+        return frames_to_decode(available, stream.input_ended, -unheard, in_hand, LONGEST), True
+
+    @torch.inference_mode()
+    def step(self) -> bool:
+        now = time.monotonic()
+        ready = [(stream, piece) for stream in self._streams.values() if (piece := self._next_piece(stream, now))[0]]
+        if not ready:
+            return False
+        ready.sort(key=lambda pair: pair[0].listener.dry_at)
+        frames, whole = ready[0][1]
+        batch = [stream for stream, piece in ready if piece == (frames, whole)][: self._most_frames // frames]
+        for stream in batch:
+            if stream.seat < 0:
+                stream.seat = self._free.pop()
+                self._seating.clear(stream.seat)
+        self._share_cores()
+        device = self._codec.place.device
+        codes = torch.tensor([stream.waiting[:frames] for stream in batch], device=device)
+        rows = Rows(*torch.tensor([[s.seat for s in batch], [s.position for s in batch]], device=device))
+        sound = self._codec(codes, rows).cpu().numpy() if whole else self._codec.read(codes, rows)
+        for stream, samples in zip(batch, sound, strict=True):
+            if stream.position >= stream.unheard:
+                samples = samples[0 if stream.position else self._seating.blank :]
+                stream.listener.sent(len(samples) / RATE, time.monotonic())
+                stream.job.emit(Audio(samples, RATE))
+            stream.position += frames
+            del stream.waiting[:frames]
+            self._finish_if_done(stream)
+        return True

@@ -1,0 +1,145 @@
+"""The stage that turns Qwen2.5-Omni's codes into sound: flow matching to a mel spectrogram, and then BigVGAN.
+
+Its pieces depend on nothing but the codes, so a stream is the same whatever the load, and a resume just decodes again.
+"""
+
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, Qwen2_5OmniToken2WavBigVGANModel
+from transformers.initialization import no_init_weights
+
+from stagemesh.graph import Description
+from stagemesh.memory import Claim
+from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Usage
+from stagemesh.nn import placement
+from stagemesh.nn.placement import DeviceOptions, Placement, Positive
+from stagemesh.nn.weights import Weights, read_pickle
+from stagemesh.stage import Context, Example, Job, Stage
+from stagemesh_codec.flow import Flow, Window
+from stagemesh_codec.pacing import Listener
+
+RATE = 24000
+LONGEST = 8  # blocks in one piece. Its samples then fit inside a message
+
+
+class Token2WavOptions(DeviceOptions):
+    slots: Positive = 16
+    lookahead_blocks: Positive = 2
+
+
+@dataclass(eq=False)
+class _Stream:
+    job: Job
+    listener: Listener
+    random: torch.Generator  # drawn from block by block, it gives the reference's noise for this seed
+    codes: list[int] = field(default_factory=list)  # these two start at the first unfinished block
+    noise: list[Tensor] = field(default_factory=list)
+    start: int = 0
+    voice: str = ""
+    past: list[Tensor] = field(default_factory=list)
+    last_mel: list[Tensor] = field(default_factory=list)  # the vocoder's context
+    notes: list[Chunk] = field(default_factory=list)  # to pass on after the sound
+    input_ended: bool = False
+
+    @property
+    def piece(self) -> int:
+        return min(LONGEST, self.start + 1)
+
+
+class Token2Wav(Stage):
+    description = Description(("chat",))
+
+    def __init__(self, context: Context) -> None:
+        options, path = context.options(Token2WavOptions), context.model_path()
+        placement.budget(context)
+        config, place = (
+            AutoConfig.from_pretrained(path).token2wav_config,
+            Placement.choose(options.device, options.dtype, torch.float32),
+        )
+        weights = Weights.open(path, place.device)
+        with torch.inference_mode(), no_init_weights():
+            self._flow = Flow(weights / "token2wav.code2wav_dit_model", config.dit_config, place)
+            vocoder = Qwen2_5OmniToken2WavBigVGANModel(config.bigvgan_config)
+            self._vocoder = (weights / "token2wav.code2wav_bigvgan_model").fill(vocoder).to(*place)
+            voices = read_pickle(path / "spk_dict.pt")
+            self._voices = {name: self._flow.speaker(one["cond"], one["ref_mel"]) for name, one in voices.items()}
+        weights.finish("thinker.*", "talker.*", "token2wav.*.inv_freq")
+        self.slots, self._lookahead = options.slots, options.lookahead_blocks
+        self._hop = math.prod(config.bigvgan_config.upsample_rates)
+        self._share_cores = placement.thread_sharer(context.cores, options.threads)
+        self._most_windows = 4 if place.is_cpu else 16
+        self._streams: dict[Job, _Stream] = {}
+
+    @classmethod
+    def claim(cls, context: Context) -> Claim | None:
+        options = context.options(Token2WavOptions)
+        options.dtype = "float32" if options.dtype == "auto" else options.dtype
+        return placement.claim(context, options, context.model_path(), ("token2wav.",), caches=False)
+
+    def example(self) -> Example:
+        return Example("chat", [Codes([[0]], voice=next(iter(self._voices)))], Params())
+
+    def admit(self, job: Job) -> None:
+        self._streams[job] = _Stream(job, Listener(time.monotonic()), torch.Generator().manual_seed(job.seed))
+
+    def drop(self, job: Job) -> None:
+        del self._streams[job]
+
+    def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
+        stream = self._streams[job]
+        if isinstance(chunk, Codes):
+            stream.codes += [code for (code,) in chunk.frames]
+            stream.voice = chunk.voice or stream.voice
+        elif isinstance(chunk, Cutoff | Usage):
+            stream.notes.append(chunk)
+        stream.input_ended = chunk is None
+        self._finish_if_done(stream)
+
+    def _finish_if_done(self, stream: _Stream) -> None:
+        if stream.input_ended and not stream.codes:
+            for note in stream.notes:
+                stream.job.emit(note)
+            stream.job.finish()
+
+    def _wanted(self, stream: _Stream) -> int:
+        return int((stream.piece + self._lookahead) * self._flow.codes_per_block)
+
+    def _window(self, stream: _Stream) -> Window:
+        codes = stream.codes[: self._wanted(stream)]
+        blocks = math.ceil(len(codes) / self._flow.codes_per_block)
+        while len(stream.noise) < blocks:
+            stream.noise.append(torch.randn(self._flow.block, self._flow.mels, generator=stream.random))
+        noise, kept = torch.stack(stream.noise), min(blocks, stream.piece)
+        return Window(codes, noise, self._voices[stream.voice], stream.start, kept, stream.past)
+
+    @torch.inference_mode()
+    def step(self) -> bool:
+        ready = [s for s in self._streams.values() if len(s.codes) >= (1 if s.input_ended else self._wanted(s))]
+        if not (batch := sorted(ready, key=lambda stream: stream.listener.dry_at)[: self._most_windows]):
+            return False
+        self._share_cores()
+        windows, block = list(map(self._window, batch)), self._flow.block
+        by_length = defaultdict(list)
+        for stream, window, mel in zip(batch, windows, self._flow(windows), strict=True):
+            # The vocoder gets a block of context on each side.
+            kept, left = window.kept * block, block * len(stream.last_mel)
+            padded = torch.cat([*stream.last_mel, mel[: kept + block]])
+            by_length[len(padded)].append((stream, padded.T, slice(left * self._hop, (left + kept) * self._hop)))
+            stream.last_mel, stream.past, stream.start = (
+                [mel[kept - block : kept]],
+                window.past,
+                stream.start + window.kept,
+            )
+            del stream.codes[: window.kept * self._flow.codes_per_block], stream.noise[: window.kept]
+        for alike in by_length.values():
+            sound = self._vocoder(torch.stack([mel for _, mel, _ in alike])).view(len(alike), -1).float().numpy()
+            for (stream, _, heard), samples in zip(alike, sound, strict=True):
+                stream.listener.sent(len(samples[heard]) / RATE, time.monotonic())
+                stream.job.emit(Audio(samples[heard], RATE))
+                self._finish_if_done(stream)
+        return True

@@ -1,0 +1,57 @@
+"""What the Qwen talkers share."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stagemesh.errors import SetupError
+from stagemesh.nn.decoder import HEAD_NORMS, Decoder
+from stagemesh.nn.linear import stored
+from stagemesh.nn.placement import Placement
+from stagemesh.nn.weights import Weights
+from stagemesh_llm.talker.model import Talker, text_projection
+from stagemesh_llm.talker.predictor import Predictor
+from stagemesh_llm.talker.stage import TalkerOptions
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {file}: {error}") from None
+    return content
+
+
+def sampling_defaults(path: Path, prefix: str, **reference: Any) -> dict[str, Any]:
+    """The checkpoint's values, and where it has none, those in the reference's code."""
+    file = path / "generation_config.json"
+    given = read_json(file) if file.exists() else {}
+    for switch, temperature in (
+        (f"{prefix}do_sample", f"{prefix}temperature"),
+        ("subtalker_dosample", "subtalker_temperature"),
+    ):
+        given |= {temperature: 0} if given.get(switch) is False else {}
+    return {key: given.get(prefix + key, value) for key, value in reference.items()}
+
+
+def qwen3_talker(
+    weights: Weights,
+    config: Mapping[str, Any],
+    options: TalkerOptions,
+    filler: torch.Tensor,
+    defaults: dict[str, Any],
+    parts: Sequence[str] = (),
+) -> Talker:
+    """Qwen3-TTS and Qwen3-Omni differ here only in their decoder's layers."""
+    table, text = weights["model.codec_embedding.weight"], config.get("text_config", config)
+    place = Placement.choose(options.device, options.dtype, table.dtype)
+    predictor = Predictor(weights / "code_predictor", config["code_predictor_config"], place(table), place)
+    return Talker(
+        place, text, Decoder(weights / "model", text, place, (*HEAD_NORMS, *parts), bool(options.graphs)),
+        stored(weights, place, "codec_head"), predictor.table[: len(table)],
+        text_projection(weights / "text_projection", place), filler, predictor,
+        codes=predictor.vocabulary, ends=[config["codec_eos_token_id"]], frame_rate=12.5, defaults=defaults,
+    )  # fmt: skip

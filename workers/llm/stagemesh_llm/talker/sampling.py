@@ -1,0 +1,52 @@
+"""Chooses codes on the device, with no word from the host.
+
+A frame is 16 choices that each depend on the last, so the text sampler, which reads values back, would not do. This is
+the Gumbel-max method too. A choice's noise is a stretch of one fixed table, found by a hash of the seed and the frame.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagemesh_llm.native.sampler import exponential_noise, random_bits
+
+TABLE = 1 << 22
+
+
+class Rule(NamedTuple):
+    sharpness: float  # 1 / temperature
+    top_k: int
+    top_p: float
+
+    @classmethod
+    def of(cls, temperature: float, top_k: int, top_p: float, vocabulary: int) -> "Rule":
+        if temperature <= 1e-5:
+            return cls(1, 1, 2)
+        return cls(1 / temperature, min(top_k, vocabulary) if top_k > 0 else vocabulary, top_p if top_p < 1 else 2)
+
+
+def noise_offsets(seeds: Sequence[int], frames: Sequence[int], count: int) -> Tensor:
+    return torch.from_numpy((random_bits(seeds, frames, count) % TABLE).astype(np.int64))
+
+
+def noise_table(vocabulary: int, device: torch.device) -> Tensor:
+    return exponential_noise([0], [0], TABLE + vocabulary)[0].to(device)
+
+
+class Chooser:
+    """For one batch. `rules` [rows, 3] holds a `Rule` for each row, and `width` is at least the largest `top_k`."""
+
+    def __init__(self, rules: Tensor, width: int, noise: Tensor) -> None:
+        self._sharpness, top_k, self._top_p = rules[:, :, None].unbind(1)
+        self._cut = torch.where(torch.arange(width, device=rules.device) < top_k, 0, -torch.inf)
+        self._width, self._noise = width, noise
+
+    def __call__(self, logits: Tensor, offsets: Tensor) -> Tensor:
+        """From float32 logits [rows, vocabulary] and offsets [rows, 1] to codes [rows, 1]."""
+        best, codes = logits.topk(self._width)
+        probs = torch.addcmul(self._cut, best, self._sharpness).softmax(-1)
+        probs.masked_fill_(probs.cumsum(-1).sub_(probs) > self._top_p, 0)
+        return codes.gather(1, probs.div_(self._noise.take(codes + offsets)).argmax(-1, keepdim=True))

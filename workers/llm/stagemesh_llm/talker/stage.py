@@ -1,0 +1,201 @@
+"""The stage that every talker is. It batches continuously, waits for late text, bounds the speech, and resumes."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from stagemesh.errors import RequestError, SetupError
+from stagemesh.memory import Claim
+from stagemesh.messages import Chunk, Codes, Cutoff, Params, Usage
+from stagemesh.nn import placement
+from stagemesh.nn.placement import DeviceOptions, Positive
+from stagemesh.nn.weights import Weights
+from stagemesh.stage import Context, Job, Stage
+from stagemesh_llm.native.attention import cache_size
+from stagemesh_llm.native.scheduler import Scheduler, Span, prefill_tokens
+from stagemesh_llm.talker.frames import OVERFLOW, Frames, Stream
+from stagemesh_llm.talker.model import Script, Talker
+from stagemesh_llm.talker.sampling import Rule
+
+# The bound on speech. People say about three tokens a second, and about two when they are digits.
+LEAST_SECONDS, SECONDS_PER_TOKEN = 4, 0.8
+
+
+class TalkerOptions(DeviceOptions):
+    cache_mb: Positive | None = None
+    prefill_tokens: Positive | None = None
+    graphs: bool | None = None
+    defaults: Params = msgspec.field(default_factory=Params)
+
+
+@dataclass(eq=False, kw_only=True)
+class _Speech(Stream):
+    job: Job
+    script: Script = field(default_factory=Script)
+    most_frames: int
+    started: bool = False
+    input_ended: bool = False
+    positions: Tensor = field(default_factory=lambda: torch.empty(0))  # of the prompt
+    shift: float = 0  # from a later token's index to its position
+
+
+class TalkerStage(Stage):
+    """A family loads its networks, and writes each request's `Script` from that request's input."""
+
+    WEIGHTS: ClassVar[tuple[str, ...]] = ("talker.",)  # the prefixes of what it keeps on its device
+
+    @abstractmethod
+    def load(self, path: Path, weights: Weights, options: TalkerOptions) -> Talker:
+        """Also sets `description`."""
+
+    @abstractmethod
+    def hear(self, job: Job, script: Script, chunk: Chunk | None) -> None:
+        """A script that has no prompt when its input ends is silence."""
+
+    def __init__(self, context: Context) -> None:
+        options, path, budget = context.options(TalkerOptions), context.model_path(), placement.budget(context)
+        device = placement.find_device(options.device)
+        options.graphs = device.type == "cuda" and not torch.version.hip if options.graphs is None else options.graphs
+        with torch.inference_mode():
+            self.talker = talker = self.load(path, Weights.open(path, device), options)
+            size = cache_size(talker.decoder.shape, talker.place, options.slots, options.cache_mb, budget)
+            self.frames = Frames(talker, options.slots, size, options.graphs)
+        self.slots, self._defaults = options.slots, options.defaults.given()
+        if unknown := set(self._defaults) - set(talker.defaults):
+            raise SetupError(f"stage {context.name!r} cannot honour these `defaults`: {', '.join(sorted(unknown))}")
+        self._scheduler = Scheduler[_Speech](self.frames.pages, options.prefill_tokens or prefill_tokens(device.type))
+        self._share_cores = placement.thread_sharer(context.cores, options.threads)
+        self._free = list(reversed(range(self.slots)))
+        self._speeches: dict[Job, _Speech] = {}
+
+    @classmethod
+    def claim(cls, context: Context) -> Claim | None:
+        return placement.claim(context, context.options(TalkerOptions), context.model_path(), cls.WEIGHTS, caches=True)
+
+    def admit(self, job: Job) -> None:
+        talker, asked = self.talker, self._defaults | job.params.given()
+        values = talker.defaults | asked
+        first = rest = Rule.of(values["temperature"], values["top_k"], values["top_p"], len(talker.table))
+        if talker.predictor:
+            temperature = values["subtalker_temperature"]
+            if not values["temperature"]:  # greedy means the whole frame, unless more is said
+                temperature = asked.get("subtalker_temperature", 0)
+            rest = Rule.of(
+                temperature, values["subtalker_top_k"], values["subtalker_top_p"], talker.predictor.vocabulary
+            )
+        frames = [f for chunk in job.history if isinstance(chunk, Codes) and not chunk.silent for f in chunk.frames]
+        # As in the references, a model with a code predictor spends its last token on the end.
+        most = values["max_new_tokens"] - bool(talker.predictor)
+        self._speeches[job] = _Speech(
+            0, job=job, seat=-1, seed=job.seed, first=first, rest=rest, penalty=values["repetition_penalty"],
+            frames=frames, most_frames=most,
+        )  # fmt: skip
+
+    def drop(self, job: Job) -> None:
+        speech = self._speeches.pop(job)
+        if speech.started:
+            self._scheduler.remove(speech)
+        if speech.seat >= 0:
+            self._free.append(speech.seat)
+
+    @torch.inference_mode()
+    def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
+        speech = self._speeches[job]
+        if len(job.inputs) > 1:
+            raise RequestError("A talker reads one stage, and this pipeline gives it several.", status=500)
+        self.hear(job, speech.script, chunk)
+        if chunk is None:
+            speech.input_ended = True
+            if "max_new_tokens" not in self._defaults | job.params.given():
+                seconds = LEAST_SECONDS + SECONDS_PER_TOKEN * speech.script.tokens
+                speech.most_frames = min(speech.most_frames, math.ceil(seconds * self.talker.frame_rate))
+        if speech.script.prompt is not None:
+            if not speech.started:
+                self._start(speech, len(speech.script.prompt))
+            self._advance(speech)
+        elif speech.input_ended:
+            job.finish()
+
+    def _start(self, speech: _Speech, length: int) -> None:
+        job, script, room = speech.job, speech.script, self.frames.context_length - length
+        if room < (speech.most_frames if job.params.max_new_tokens else 1):
+            message = f"The talker's prompt has {length} tokens, and its context holds {self.frames.context_length}."
+            param = "max_new_tokens" if room > 0 else "input" if job.task == "speech" else "messages"
+            raise RequestError(message, param, code="context_length_exceeded")
+        speech.most_frames = min(speech.most_frames, room)
+        plain = torch.arange(float(length))[:, None].expand(-1, 3)
+        speech.positions = plain if script.positions is None else script.positions
+        speech.shift = float(speech.positions.max()) + 1 - length
+        if job.task == "speech":
+            job.emit(Cutoff(speech.most_frames / self.talker.frame_rate))
+        if script.opening:
+            job.emit(script.opening)
+        job.skip(len(speech.frames))
+        speech.started = True
+        self._scheduler.add(speech)
+
+    def _advance(self, speech: _Speech) -> None:
+        """Lets the scheduler have each frame whose text has come, or ends the speech at its limit."""
+        count, script = len(speech.frames), speech.script
+        speech.length = len(speech.positions) + (count if speech.input_ended else min(count, len(script.text)))
+        if count >= speech.most_frames or any(isinstance(c, Usage) for c in speech.job.history[-1:]):
+            self._finish(speech)
+
+    def _finish(self, speech: _Speech) -> None:
+        if len(speech.frames) >= speech.most_frames:
+            speech.job.emit(Cutoff(len(speech.frames) / self.talker.frame_rate, reached=True))
+        speech.job.emit(Usage(speech.script.tokens, len(speech.frames)))
+        speech.job.finish()
+
+    def _inputs(self, spans: list[Span[_Speech]]) -> tuple[Tensor, Tensor]:
+        """The spans' embeddings [tokens, hidden] and positions [tokens, 3]."""
+        later = [
+            (s, k) for s, start, end in spans for k in range(max(0, start - len(s.positions)), end - len(s.positions))
+        ]
+        x = self.talker.table[:0]
+        positions = torch.tensor([len(s.positions) + k + s.shift for s, k in later])[:, None].expand(-1, 3)
+        if later:
+            text = [s.script.text[k] if k < len(s.script.text) else self.talker.filler for s, k in later]
+            x = self.talker.embed([s.frames[k] for s, k in later]).add_(self.talker.project(torch.stack(text)))
+        if len(later) == sum(end - start for _, start, end in spans):
+            return x, positions
+        xs, places, row = [], [], 0
+        for speech, start, end in spans:
+            assert speech.script.prompt is not None
+            prompt = speech.script.prompt[start:end]
+            rows = slice(row, row := row + end - start - len(prompt))
+            xs += [prompt, x[rows]]
+            places += [speech.positions[start:end], positions[rows]]
+        return torch.cat(xs), torch.cat(places)
+
+    @torch.inference_mode()
+    def step(self) -> bool:
+        spans, fresh = self._scheduler.next()
+        for speech in self._scheduler.running:
+            if speech.seat < 0:
+                speech.seat = self._free.pop()
+                self.frames.seat(speech)
+        self.frames.note_pages(self._scheduler.running, fresh)
+        if not spans:
+            return False
+        self._share_cores()
+        speaking = [end == len(speech.positions) + len(speech.frames) for speech, _, end in spans]
+        frames = self.frames(spans, *self._inputs(spans), speaking)
+        for speech, frame in zip(
+            [s.slot for s, speaks in zip(spans, speaking, strict=True) if speaks], frames, strict=True
+        ):
+            if frame[0] == OVERFLOW:
+                speech.job.fail(RequestError("The model overflowed on this input, and gave NaN.", status=500))
+            elif frame[0] in self.talker.ends:
+                self._finish(speech)
+            else:
+                speech.frames.append(frame)
+                speech.job.emit(Codes([frame]))
+                self._advance(speech)
+        return True
