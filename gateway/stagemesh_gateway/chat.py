@@ -47,6 +47,9 @@ class _Written(Choice):
         delta, self._first = self._first | delta, {}
         return {"delta": delta, "logprobs": logprobs, "finish_reason": finish}
 
+    def opening(self) -> list[Json]:
+        return [self._delta({})]
+
     def _words(self, text: str) -> Json:
         return {"content": text}
 

@@ -17,6 +17,9 @@ Json = dict[str, Any]
 
 
 class Choice(ABC):
+    def opening(self) -> list[Json]:
+        return []
+
     @abstractmethod
     async def deltas(self, modality: Modality, chunks: list[Chunk] | None) -> list[Json]:
         """The streamed form of the next chunks of one output, or of its end."""
@@ -52,8 +55,12 @@ async def reply(
 
     async def stream() -> AsyncIterator[bytes]:
         frame = {**head, "object": names[2]} | ({"usage": None} if body.stream_options.include_usage else {})
-        async for index, batch in deltas():
-            yield b"".join(sse({**frame, "choices": [{"index": index, **delta}]}) for delta in batch)
+        # The SDK's stream helper needs to meet several choices in their order.
+        batches = [(i, choice.opening()) for i, choice in enumerate(choices) if len(choices) > 1]
+        async for batch in deltas():
+            batches.append(batch)
+            yield b"".join(sse({**frame, "choices": [{"index": i, **delta}]}) for i, some in batches for delta in some)
+            batches.clear()
         yield (sse({**frame, "choices": [], "usage": usage}) if body.stream_options.include_usage else b"") + DONE
 
     if body.stream:
