@@ -6,16 +6,19 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --constra
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test quick lint lock nats
+.PHONY: run test quick gpu lint lock nats
 
 run: .venv/run.done nats
 	exec $(BIN)/stagemesh serve demo $(ARGS)
 
-test: lint nats
+test: lint nats .reference/done
 	$(BIN)/pytest $(ARGS)
 
 quick: .venv/test.done nats
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+gpu: .venv/test.done nats
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 lint: .venv/test.done
 	$(BIN)/ruff check .
@@ -26,6 +29,8 @@ lint: .venv/test.done
 lock: $(UV)
 	$(UV) pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file constraints.txt
+	(echo qwen-tts; grep '^torch==' constraints.txt) | $(UV) pip compile - --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file tests/reference.txt
 
 nats:
 	@command -v nats-server >/dev/null || \
@@ -47,3 +52,9 @@ $(BIN)/python: | $(UV)
 .venv/test.done: pyproject.toml constraints.txt tests/plugin/pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable ".[all,vllm]" --group dev --editable tests/plugin
 	touch $@ .venv/run.done
+
+# Qwen3-TTS's reference pins an older transformers, so the tests run it in an environment of its own.
+.reference/done: tests/reference.txt | $(UV)
+	$(UV) venv --allow-existing --python $(PYTHON) .reference
+	$(UV) pip sync --python .reference/bin/python --compile-bytecode tests/reference.txt
+	touch $@

@@ -1,9 +1,11 @@
+import functools
 import subprocess
 
 import hypothesis
 import pytest
 
 from harness import Cluster
+from stagemesh.dummy import write
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -28,3 +30,16 @@ def elsewhere():
     if subprocess.run(["sh", "-c", " ".join([*prefix, "true"])], capture_output=True).returncode:
         return ["env", "STAGEMESH_SHM_MB=0"]  # with no namespaces here, at least nobody can map what it sends
     return prefix
+
+
+@pytest.fixture(scope="session")
+def dummy(tmp_path_factory):
+    """The folder of a tiny checkpoint, named after its variant or its family."""
+
+    @functools.cache
+    def make(family, variant=None):
+        folder = tmp_path_factory.mktemp("dummy") / (variant or family)
+        write(family, folder, "tiny", variant, 0, True)
+        return folder
+
+    return make

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,6 +26,18 @@ SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-
 WHISPER = "openai/whisper-tiny"
 PIPER = "rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
+
+REFERENCE_PYTHON = str(Path(__file__).parents[1] / ".reference/bin/python")
+# The official vLLM wheel starts on a CPU with these, and with the operators in tests/plugin.
+VLLM_ENV = {
+    "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo",
+}  # fmt: skip
+VLLM_ARGS = {
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},
+    "kernel_config": {"enable_jit_warmup": False},
+}
 
 
 def until(condition, seconds=120):
@@ -93,6 +106,23 @@ def video_file(pictures, container="mp4", codec="mpeg4"):
             output.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         output.mux(stream.encode(None))
     return file.getvalue()
+
+
+def edited(checkpoint, folder, edit, part="."):
+    """A copy of a checkpoint, after `edit` has changed its tensors."""
+    import safetensors.torch
+
+    copy = shutil.copytree(checkpoint, folder / checkpoint.name)
+    tensors = safetensors.torch.load_file(checkpoint / part / "model.safetensors")
+    edit(tensors := {name: tensor.clone() for name, tensor in tensors.items()})
+    safetensors.torch.save_file(tensors, copy / part / "model.safetensors", {"format": "pt"})
+    return copy
+
+
+def same_sound(a, b):
+    """Within one step of 16 bits, and not silence."""
+    a, b = pcm(a), pcm(b)
+    return len(a) == len(b) and np.abs(a - b).max() <= 1 and a.std() > 300
 
 
 def pcm(data):

@@ -20,6 +20,8 @@ from harness import (
     SMOLLM,
     SMOLVLM,
     SPOKEN,
+    VLLM_ARGS,
+    VLLM_ENV,
     WHISPER,
     Cluster,
     alive,
@@ -39,16 +41,6 @@ from stagemesh_llm.engine import EngineOptions
 
 pytestmark = pytest.mark.slow
 
-# The official vLLM wheel starts on a CPU with these, and with the operators in tests/plugin.
-VLLM_ENV = {
-    "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo",
-}  # fmt: skip
-VLLM_ARGS = {
-    "enforce_eager": True,
-    "compilation_config": {"custom_ops": ["none"]},
-    "kernel_config": {"enable_jit_warmup": False},
-}
 QUESTION = [{"role": "user", "content": "Name three animals."}]
 CITY = {
     "type": "object",

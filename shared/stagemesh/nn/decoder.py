@@ -32,8 +32,14 @@ class Shape(NamedTuple):
 
 
 def _norm(weight: Tensor, eps: float, place: Placement) -> Linear:
-    weight = place(weight)
-    return lambda x: torch.rms_norm(x, weight.shape, weight, eps)
+    """RMS normalisation of the last dimension. `weight` may have a row for each head."""
+    weight, size = place(weight), weight.shape[-1]
+    if place.is_cpu and place.dtype == torch.float32:  # there `rms_norm` is twice as many operations as these
+        scaled, floor = weight * size**0.5, torch.tensor(eps * size).sqrt()
+        return lambda x: (x * scaled).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
+    if weight.ndim > 1:
+        return lambda x: torch.rms_norm(x, (size,), None, eps).mul_(weight)
+    return lambda x: torch.rms_norm(x, (size,), weight, eps)
 
 
 def _gated(gate_up: Linear, down: Linear) -> Linear:
@@ -93,9 +99,9 @@ class Layer:
     def __init__(
         self, weights: Weights, config: Mapping[str, Any], shape: Shape, place: Placement, fixed: bool
     ) -> None:
-        attention, mlp, self._shape, self._eps = weights / "self_attn", weights / "mlp", shape, config["rms_norm_eps"]
-        self._attention_norm = _norm(weights["input_layernorm.weight"], self._eps, place)
-        self._mlp_norm = _norm(weights["post_attention_layernorm.weight"], self._eps, place)
+        attention, mlp, self._shape, eps = weights / "self_attn", weights / "mlp", shape, config["rms_norm_eps"]
+        self._attention_norm = _norm(weights["input_layernorm.weight"], eps, place)
+        self._mlp_norm = _norm(weights["post_attention_layernorm.weight"], eps, place)
         self._qkv = stored(attention, place, "q_proj", "k_proj", "v_proj")
         self._out = stored(attention, place, "o_proj")
         self._mlp = Experts(mlp, config, place, fixed) if ROUTER in weights else _dense(mlp, place)
@@ -103,7 +109,7 @@ class Layer:
         self._head_norm = None
         if HEAD_NORMS[0] in weights:
             query, key = (weights[name] for name in HEAD_NORMS)
-            self._head_norm = place(torch.stack([query] * shape.heads + [key] * shape.kv_heads))
+            self._head_norm = _norm(torch.stack([query] * shape.heads + [key] * shape.kv_heads), eps, place)
 
     def _add(self, update: Tensor, x: Tensor, which: int) -> Tensor:
         return torch.addcmul(x, update, self._scales[which]) if self._scales else update.add_(x)
@@ -112,8 +118,8 @@ class Layer:
         _, heads, kv_heads, dim = self._shape
         qkv = self._qkv(self._attention_norm(x)).view(x.shape[0], -1, dim)
         qk, value = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
-        if self._head_norm is not None:
-            qk = torch.rms_norm(qk, (dim,), None, self._eps).mul_(self._head_norm)
+        if self._head_norm:
+            qk = self._head_norm(qk)
         query, key = turn(qk, turns).split_with_sizes((heads, kv_heads), 1)
         x = self._add(self._out(attend(index, query, key, value)), x, 0)
         return self._add(self._mlp(self._mlp_norm(x)), x, 1)

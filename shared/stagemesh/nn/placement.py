@@ -56,12 +56,12 @@ def find_device(name: str | None) -> torch.device:
     return device
 
 
-def thread_sharer(cores: Callable[[], int], most: int | None) -> Callable[[], None]:
-    """Call the result before each step."""
-    limit = most or torch.get_num_threads()
+def thread_sharer(cores: Callable[[], int], most: int | None) -> Callable[..., None]:
+    """Call the result before each step. It leaves `spare` of the machine's cores alone, even if they are idle now."""
+    every = torch.get_num_threads()
 
-    def share() -> None:
-        if (threads := min(cores(), limit)) != torch.get_num_threads():
+    def share(spare: int = 0) -> None:
+        if (threads := min(cores(), most or max(1, every - spare))) != torch.get_num_threads():
             torch.set_num_threads(threads)
 
     return share

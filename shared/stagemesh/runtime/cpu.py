@@ -18,6 +18,14 @@ PLACES = 512
 LONGEST_STEP = 2.0  # seconds for which a stage that was killed in a step still counts
 
 
+def spin_briefly() -> None:
+    """For stages that keep taking cores from each other. Call it before torch is imported.
+
+    By default a thread that waits at a barrier spins for milliseconds, on the core that the awaited one needs.
+    """
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 class Cores:
     """One stage's place on the board, which holds for each place the time until which its stage is busy."""
 

@@ -17,7 +17,7 @@ from stagemesh.bus.registry import Listing, WorkerInfo, announce
 from stagemesh.graph import Node, Pipeline, StageSpec
 from stagemesh.messages import Request
 from stagemesh.runtime.assignment import Assignment
-from stagemesh.runtime.cpu import Cores
+from stagemesh.runtime.cpu import Cores, spin_briefly
 from stagemesh.runtime.host import Host
 from stagemesh.settings import Settings
 
@@ -108,9 +108,10 @@ async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None
     bus = await Bus.connect(settings)
     hosts = {}
     for name in stages:  # one by one: imports and model loaders are not thread-safe
-        hosts[name] = Host(
-            name, pipeline.stages[name], Cores(settings.data_dir), _neighbours(pipeline, stages, name, settings)
-        )
+        spec, neighbours = pipeline.stages[name], _neighbours(pipeline, stages, name, settings)
+        if any(other.model == spec.model for _, other in neighbours):
+            spin_briefly()
+        hosts[name] = Host(name, spec, Cores(settings.data_dir), neighbours)
         await hosts[name].start()
     drain, leave = asyncio.Event(), asyncio.Event()
 

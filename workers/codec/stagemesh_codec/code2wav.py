@@ -16,6 +16,8 @@ from stagemesh_codec.causal import Rows
 from stagemesh_codec.pacing import Listener, frames_to_decode
 from stagemesh_codec.qwen3_codec import LONGEST, RATE, Qwen3Codec, locate
 
+SOON = 0.3  # seconds
+
 
 @dataclass(eq=False)
 class _Stream:
@@ -100,8 +102,12 @@ class Code2Wav(Stage):
         if not ready:
             return False
         ready.sort(key=lambda pair: pair[0].listener.dry_at)
-        frames, whole = ready[0][1]
-        batch = [stream for stream, piece in ready if piece == (frames, whole)][: self._most_frames // frames]
+        first, (frames, whole) = ready[0]
+        most = self._most_frames
+        if any(other.listener.dry_at < min(first.listener.dry_at, now + SOON) for other in self._streams.values()):
+            most //= 4  # a stream whose next frames have not come yet will need them at once
+        batch = [stream for stream, piece in ready if piece == (frames, whole)][: max(1, most // frames)]
+        frames = min(frames, most)
         for stream in batch:
             if stream.seat < 0:
                 stream.seat = self._free.pop()

@@ -15,7 +15,7 @@ from stagemesh_llm.native import causal, omni
 from stagemesh_llm.native.attention import cache_size
 from stagemesh_llm.native.model import Model, Running
 from stagemesh_llm.native.sampler import sample
-from stagemesh_llm.native.scheduler import PAGE, Scheduler, prefill_tokens
+from stagemesh_llm.native.scheduler import PAGE, Scheduler
 from stagemesh_llm.native.whisper import Whisper
 
 
@@ -64,7 +64,7 @@ class NativeEngine(Engine):
         with torch.inference_mode():
             self._model, self.vocab_size = _load(path, options, native, budget)
         self.context_length = min(self._model.context_length, self._model.pages * PAGE)
-        prefill = native.prefill_tokens or prefill_tokens(find_device(native.device).type)
+        prefill = native.prefill_tokens or (256 if find_device(native.device).type == "cpu" else 4096)
         self._scheduler = Scheduler[Running](self._model.pages, prefill)
         self._slots: dict[Sequence, Running] = {}
 

@@ -7,10 +7,6 @@ from typing import Generic, NamedTuple, TypeVar
 PAGE = 32  # tokens
 
 
-def prefill_tokens(device_type: str) -> int:
-    return 256 if device_type == "cpu" else 4096
-
-
 @dataclass(eq=False)
 class Slot:
     length: int  # tokens known: the prompt and the output so far

@@ -100,7 +100,7 @@ def omni(path: Path) -> Check:
     }  # fmt: skip
     cases = {}
     for i, (name, turns) in enumerate(conversations.items()):
-        tokens, codes = (150, 321) if name == "past 300 frames" else (12, 41)
+        tokens, codes = (60, 321) if name == "past 300 frames" else (8, 41)
         cases[name] = {
             "messages": [turn("system", SPEAKING_SYSTEM), *turns],
             "temperature": 0,

@@ -36,6 +36,15 @@ def noise_table(vocabulary: int, device: torch.device) -> Tensor:
     return exponential_noise([0], [0], TABLE + vocabulary)[0].to(device)
 
 
+def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    if not logits.is_cpu or count == logits.shape[1]:
+        return logits.topk(count)
+    # numpy's selection is vectorised, and four times as fast as torch's.
+    codes = torch.from_numpy(logits.numpy().argpartition(-count)[:, -count:])
+    best, order = logits.gather(1, codes).sort(descending=True)
+    return best, codes.gather(1, order)
+
+
 class Chooser:
     """For one batch. `rules` [rows, 3] holds a `Rule` for each row, and `width` is at least the largest `top_k`."""
 
@@ -46,7 +55,7 @@ class Chooser:
 
     def __call__(self, logits: Tensor, offsets: Tensor) -> Tensor:
         """From float32 logits [rows, vocabulary] and offsets [rows, 1] to codes [rows, 1]."""
-        best, codes = logits.topk(self._width)
+        best, codes = _top(logits, self._width)
         probs = torch.addcmul(self._cut, best, self._sharpness).softmax(-1)
         probs.masked_fill_(probs.cumsum(-1).sub_(probs) > self._top_p, 0)
         return codes.gather(1, probs.div_(self._noise.take(codes + offsets)).argmax(-1, keepdim=True))

@@ -18,7 +18,7 @@ from stagemesh.nn.placement import DeviceOptions, Positive
 from stagemesh.nn.weights import Weights
 from stagemesh.stage import Context, Job, Stage
 from stagemesh_llm.native.attention import cache_size
-from stagemesh_llm.native.scheduler import Scheduler, Span, prefill_tokens
+from stagemesh_llm.native.scheduler import Scheduler, Span
 from stagemesh_llm.talker.frames import OVERFLOW, Frames, Stream
 from stagemesh_llm.talker.model import Script, Talker
 from stagemesh_llm.talker.sampling import Rule
@@ -67,9 +67,11 @@ class TalkerStage(Stage):
             size = cache_size(talker.decoder.shape, talker.place, options.slots, options.cache_mb, budget)
             self.frames = Frames(talker, options.slots, size, options.graphs)
         self.slots, self._defaults = options.slots, options.defaults.given()
-        if unknown := set(self._defaults) - set(talker.defaults):
+        if unknown := set(self._defaults) - (set(self.description.parameters) - {"voice", "ref_audio"}):
             raise SetupError(f"stage {context.name!r} cannot honour these `defaults`: {', '.join(sorted(unknown))}")
-        self._scheduler = Scheduler[_Speech](self.frames.pages, options.prefill_tokens or prefill_tokens(device.type))
+        # On a CPU a longer step would last more than a frame, and a stream that has just begun would run dry.
+        prefill = options.prefill_tokens or (128 if talker.place.is_cpu else 4096)
+        self._scheduler = Scheduler[_Speech](self.frames.pages, prefill)
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
         self._free = list(reversed(range(self.slots)))
         self._speeches: dict[Job, _Speech] = {}
@@ -80,6 +82,7 @@ class TalkerStage(Stage):
 
     def admit(self, job: Job) -> None:
         talker, asked = self.talker, self._defaults | job.params.given()
+        job.params = Params(**asked)
         values = talker.defaults | asked
         first = rest = Rule.of(values["temperature"], values["top_k"], values["top_p"], len(talker.table))
         if talker.predictor:
@@ -112,7 +115,7 @@ class TalkerStage(Stage):
         self.hear(job, speech.script, chunk)
         if chunk is None:
             speech.input_ended = True
-            if "max_new_tokens" not in self._defaults | job.params.given():
+            if not job.params.max_new_tokens:
                 seconds = LEAST_SECONDS + SECONDS_PER_TOKEN * speech.script.tokens
                 speech.most_frames = min(speech.most_frames, math.ceil(seconds * self.talker.frame_rate))
         if speech.script.prompt is not None:
@@ -184,7 +187,8 @@ class TalkerStage(Stage):
         self.frames.note_pages(self._scheduler.running, fresh)
         if not spans:
             return False
-        self._share_cores()
+        # The codec may start at any moment, and a pool that loses a core in mid-step crawls.
+        self._share_cores(spare=any(speech.frames for speech, _, _ in spans))
         speaking = [end == len(speech.positions) + len(speech.frames) for speech, _, end in spans]
         frames = self.frames(spans, *self._inputs(spans), speaking)
         for speech, frame in zip(
