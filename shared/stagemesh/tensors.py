@@ -42,10 +42,10 @@ def list_tensors(folder: Path) -> dict[str, Entry]:
     try:
         if path.exists():
             return msgspec.json.decode(path.read_bytes(), type=dict[str, Entry])
-        files = {SINGLE}
+        files = {SINGLE} if (folder / SINGLE).exists() else {one.name for one in folder.glob("*.safetensors")}
         if (path := folder / INDEX).exists():
             files = set(msgspec.json.decode(path.read_bytes(), type=_Index).weight_map.values())
-        for path in sorted(folder / file for file in files):
+        for path in sorted(folder / file for file in files or [SINGLE]):
             with path.open("rb") as stream:
                 header = stream.read(min(int.from_bytes(stream.read(8), "little"), path.stat().st_size))
             for name, entry in msgspec.json.decode(header, type=dict[str, Entry]).items():

@@ -93,14 +93,16 @@ async def _watch(host: Host) -> None:
 
 def _neighbours(pipeline: Pipeline, stages: list[str], name: str, settings: Settings) -> list[tuple[str, StageSpec]]:
     """`serve` lists every replica on the machine. Without it, the stages of one checkpoint are taken to share one."""
-    own = pipeline.stages[name]
     if settings.replica_list:
         replicas = msgspec.json.decode(settings.replica_list.read_bytes(), type=list[tuple[str, StageSpec]])
-    else:
-        alike = [other for other, spec in pipeline.stages.items() if settings.shared_gpu and spec.model == own.model]
-        replicas = [(other, pipeline.stages[other]) for other in dict.fromkeys([*stages, *alike])]
-    replicas.remove((name, own))
-    return replicas
+        del replicas[[label for label, _ in replicas].index(f"{pipeline.name}/{name}")]
+        return replicas
+    model = pipeline.stages[name].model
+    return [
+        (other, spec)
+        for other, spec in pipeline.stages.items()
+        if other != name and (other in stages or (settings.shared_gpu and spec.model == model))
+    ]
 
 
 async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None:

@@ -1,0 +1,75 @@
+"""Checks and times the Qwen families on this machine's GPU. It downloads nothing.
+
+The checks run on tiny checkpoints. The timings are through HTTP, on random weights that are drawn on the device.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from common import STAGEMESH, serve, show
+from stagemesh.bench import load, report, workload
+
+TESTS = Path(__file__).parents[1] / "tests"
+SECONDS = 7  # of each piece of speech
+LOADS = {"qwen3-tts": (1, 64, 256), "qwen3-omni": (1, 100), "qwen2.5-omni": (1, 16)}
+
+
+def dummy(family, folder, *options):
+    subprocess.run([*STAGEMESH, "dummy", family, str(folder / family), *options], check=True)
+    return str(folder / family)
+
+
+def checks(folder, families):
+    command = [sys.executable, "-m", "pytest", "-q", str(TESTS / "test_talker.py"), "-k", "graph"]
+    yield "The talker's graphs equal its plain step", subprocess.run(command).returncode
+    for family in families:
+        if family != "qwen3-tts":  # its reference needs an environment of its own
+            checkpoint = dummy(family, folder)
+            for dtype in "float32", "bfloat16":
+                command = [*STAGEMESH, "verify", checkpoint, "--dtype", dtype]
+                yield f"{family} in {dtype} follows transformers", subprocess.run(command).returncode
+
+
+def timings(folder, family, size, most):
+    tokens = {"max_new_tokens": int(SECONDS * (50 if family == "qwen2.5-omni" else 12.5))}
+    work = workload.Workload("speech", family, fields=tokens)
+    if family != "qwen3-tts":
+        work = workload.Workload("voice", family, fields={"max_tokens": 24, "stage_params": {"talker": tokens}})
+    loads = sorted({min(most, count) for count in LOADS[family]})
+    slots = [f"--set={stage}.slots={loads[-1]}" for stage in ("talker", "code2wav")]
+    with serve(dummy(family, folder, "--size", size, "--no-weights"), *slots) as url:
+        for count in loads:
+            samples = load.run(load.Server(url), work, max(4, 2 * count), count, processes=1 + count // 64)
+            summary = report.summarise(samples)
+            assert not summary["failed"], summary["errors"]
+            first, factor = (summary["latency"][name]["p50"] for name in ("first_audio_s", "real_time_factor"))
+            yield family, count, summary["audio_seconds_per_s"], first, factor, summary["underruns"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--families", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--only", choices=["checks", "timings"])
+    parser.add_argument("--size", default="full", help="with tiny, a CPU can try this script")
+    parser.add_argument("--most-streams", type=int, default=256)
+    args = parser.parse_args()
+    print("Device:", torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU", flush=True)
+    failures = []
+    if args.only != "timings":
+        with tempfile.TemporaryDirectory() as folder:
+            failures = list(checks(Path(folder), args.families))
+        show(["Check", "Result"], [(name, "FAIL" if failed else "pass") for name, failed in failures])
+    for family in args.families if args.only != "checks" else ():
+        with tempfile.TemporaryDirectory() as folder:
+            rows = list(timings(Path(folder), family, args.size, args.most_streams))
+        show(["Model", "Streams", "Audio s/s", "First audio, s", "Real-time factor", "Underruns"], rows)
+    sys.exit(any(failed for _, failed in failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Every Qwen stage, built as for a GPU and in a GPU's types, on a CPU that only keeps the books."""
+
+import numpy as np
+import pytest
+import torch
+
+from in_process import Run, complete, load_stage
+from pretend_gpu import GPU, PretendGpu
+from stagemesh.bus import wire
+from stagemesh.messages import Audio, Conversation, Image, Message, Part, Text, Video
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real one")]
+
+SOUND = Audio(np.random.default_rng(0).normal(0, 0.1, 24000).astype(np.float32), 16000)
+PICTURE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+MEDIA = [Part(image=Image(PICTURE)), Part(video=Video([PICTURE] * 2, 2, SOUND)), Part(audio=SOUND), Part(text="Hi")]
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "params"),
+    [
+        ("qwen3-omni", None, {}),
+        ("qwen2.5-omni", None, {}),
+        ("qwen3-tts", "CustomVoice", {"instructions": "Slowly.", "non_streaming_mode": False}),
+        ("qwen3-tts", "Base", {"ref_audio": SOUND, "ref_text": "Hi."}),
+        ("qwen3-tts", "Base", {"speaker_embedding": [0.5] * 64}),
+    ],
+)
+def test_no_stage_mixes_the_devices(dummy, monkeypatch, family, variant, params):
+    folder, speaks = dummy(family, variant), {"max_new_tokens": 6, **params}
+    chunks = [Text("Hello.")] if variant else [Conversation([Message("user", MEDIA)])]
+    stages = [] if variant else [("thinker", {"engine": "native"}, {"max_tokens": 4})]
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: GPU)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    for name, options, asked in [*stages, ("talker", {"graphs": False}, speaks), ("code2wav", {}, {})]:
+        with PretendGpu() as books:
+            run = Run(load_stage(folder, name, **options), chunks, **asked)
+            run.job.readers = ["next"]
+            (sent,) = complete([run])
+        assert len(books.moved) > 20
+        chunks = [wire.unpack(memoryview(b"".join(wire.pack(chunk))), type(chunk)) for chunk in sent]
+    assert np.concatenate([chunk.samples for chunk in chunks if isinstance(chunk, Audio)]).std() > 0.01
