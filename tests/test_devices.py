@@ -1,5 +1,7 @@
 """Every Qwen stage, built as for a GPU and in a GPU's types, on a CPU that only keeps the books."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), re
 SOUND = Audio(np.random.default_rng(0).normal(0, 0.1, 24000).astype(np.float32), 16000)
 PICTURE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
 MEDIA = [Part(image=Image(PICTURE)), Part(video=Video([PICTURE] * 2, 2, SOUND)), Part(audio=SOUND), Part(text="Hi")]
+
+
+def at_once(pool, function, *arguments):
+    (future := Future()).set_result(function(*arguments))
+    return future
 
 
 @pytest.mark.parametrize(
@@ -32,6 +39,7 @@ def test_no_stage_mixes_the_devices(dummy, monkeypatch, family, variant, params)
     stages = [] if variant else [("thinker", {"engine": "native"}, {"max_tokens": 4})]
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: GPU)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", at_once)  # the books are kept for one thread
     for name, options, asked in [*stages, ("talker", {"graphs": False}, speaks), ("code2wav", {}, {})]:
         with PretendGpu() as books:
             run = Run(load_stage(folder, name, **options), chunks, **asked)

@@ -1,10 +1,12 @@
 """From a recording to what Qwen3-TTS needs to speak in its voice: a speaker vector, and the recording's codes."""
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,15 +19,22 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 
 from stagemesh.errors import RequestError
 from stagemesh.messages import Params
+from stagemesh.nn.placement import thread_sharer
 from stagemesh.nn.weights import Weights
 from stagemesh_llm.qwen.common import read_json
 
 FFT, HOP, REMEMBERED = 1024, 256, 256
+PIECE, OVERLAP = 64, 6  # steps of 40 ms. The convolutions see back less than four
 SPEAKER_ENCODER: dict[str, Any] = {
     "mel_dim": 128, "enc_dim": 1024, "enc_channels": [512, 512, 512, 512, 1536], "enc_kernel_sizes": [5, 3, 3, 3, 1],
     "enc_dilations": [1, 2, 3, 4, 1], "enc_attention_channels": 128, "enc_res2net_scale": 8, "enc_se_channels": 128,
     "sample_rate": 24000,
 }  # fmt: skip
+
+
+class Clone(NamedTuple):
+    vector: Tensor
+    frames: list[list[int]]  # only if the speech is to continue the recording, which needs its words
 
 
 def speaker_encoder(config: Mapping[str, Any]) -> nn.Module:
@@ -45,55 +54,63 @@ def stored_name(name: str) -> str:
     return name.removeprefix("model.").replace("encoder_seanet.", "encoder.")
 
 
-class Cloner:
-    """It computes in float32: the codes are nearest neighbours, and rounding would change them."""
+def _check(params: Params, size: int) -> None:
+    if params.x_vector_only_mode is False and not (params.ref_audio and params.ref_text):
+        raise RequestError("`x_vector_only_mode: false` needs `ref_audio` and `ref_text`.", "x_vector_only_mode")
+    if (vector := params.speaker_embedding) is None:
+        if not params.ref_audio:
+            raise RequestError("This model has no voice: send `ref_audio`, or name an uploaded `voice`.", "ref_audio")
+    elif params.ref_audio or params.ref_text:
+        raise RequestError("`speaker_embedding` takes the place of `ref_audio` and `ref_text`.", "speaker_embedding")
+    elif len(vector) != size:
+        raise RequestError(f"The vector has {len(vector)} values, and this model needs {size}.", "speaker_embedding")
 
-    def __init__(self, path: Path, weights: Weights, config: Mapping[str, Any], device: torch.device) -> None:
+
+class Cloner:
+    """It works on a thread of its own, since a long recording takes as long as many frames of other streams.
+
+    It computes in float32: the codes are nearest neighbours, and rounding would change them.
+    """
+
+    def __init__(
+        self, path: Path, weights: Weights, config: Mapping[str, Any], device: torch.device, cores: Callable[[], int]
+    ) -> None:
         folder, settings = path / "speech_tokenizer", SPEAKER_ENCODER | dict(config)
         tokenizer, others = read_json(folder / "config.json"), Weights.open(folder, device)
         with no_init_weights():
             self._speaker = weights.fill(speaker_encoder(config)).to(device, torch.float32)
             encoder = code_encoder(tokenizer["encoder_config"])
-        self._encoder = (others / "encoder").fill(encoder, stored_name).to(device, torch.float32)
+        self._encoder: Any = (others / "encoder").fill(encoder, stored_name).to(device, torch.float32)
         others.finish("decoder.*")
-        rate, self._size, self._groups = (
-            settings["sample_rate"],
-            settings["enc_dim"],
-            tokenizer["encoder_valid_num_quantizers"],
-        )
+        self._size, self._groups = settings["enc_dim"], tokenizer["encoder_valid_num_quantizers"]
+        rate = settings["sample_rate"]
         bank = mel_filter_bank(FFT // 2 + 1, settings["mel_dim"], 0, rate / 2, rate, "slaney", "slaney")
-        self._bank, self._window = (
-            torch.tensor(bank, dtype=torch.float32, device=device),
-            torch.hann_window(FFT, device=device),
-        )
-        self._known: dict[tuple[bytes, bool], tuple[Tensor, list[list[int]]]] = {}
+        self._bank = torch.tensor(bank, dtype=torch.float32, device=device)
+        self._window = torch.hann_window(FFT, device=device)
+        self._thread, self._share_cores = ThreadPoolExecutor(1), thread_sharer(cores, None)
+        self._known: dict[tuple[bytes, bool], Future[Clone]] = {}
 
-    def __call__(self, params: Params) -> tuple[Tensor, list[list[int]]]:
-        """The vector, and the frames if the speech is to continue the recording, which needs its words."""
-        continues = bool(params.ref_text) and not params.x_vector_only_mode
-        if params.x_vector_only_mode is False and not (params.ref_audio and params.ref_text):
-            raise RequestError("`x_vector_only_mode: false` needs `ref_audio` and `ref_text`.", "x_vector_only_mode")
-        if params.speaker_embedding is not None:
-            if params.ref_audio or params.ref_text:
-                raise RequestError(
-                    "`speaker_embedding` takes the place of `ref_audio` and `ref_text`.", "speaker_embedding"
-                )
-            if len(params.speaker_embedding) != self._size:
-                message = f"The vector has {len(params.speaker_embedding)} values, and this model needs {self._size}."
-                raise RequestError(message, "speaker_embedding")
-            return torch.tensor(params.speaker_embedding), []
+    def __call__(self, params: Params) -> Future[Clone]:
+        """Requests with the same recording get the same future."""
+        _check(params, self._size)
         if not params.ref_audio:
-            raise RequestError(
-                "This model has no voice of its own: send `ref_audio`, or name an uploaded `voice`.", "ref_audio"
-            )
+            (given := Future[Clone]()).set_result(Clone(torch.tensor(params.speaker_embedding), []))
+            return given
+        continues = bool(params.ref_text) and not params.x_vector_only_mode
         key = hashlib.sha256(params.ref_audio.samples).digest(), continues
-        if not (found := self._known.pop(key, None)):
-            samples = torch.tensor(params.ref_audio.samples, device=self._bank.device)[None]
-            found = self._vector(samples), self._frames(samples) if continues else []
+        found = self._known.pop(key, None)
+        if not found or found.cancelled() or (found.done() and found.exception()):
+            found = self._thread.submit(self._encode, torch.tensor(params.ref_audio.samples), continues)
         self._known[key] = found
         if len(self._known) > REMEMBERED:
             del self._known[next(iter(self._known))]
         return found
+
+    @torch.inference_mode()
+    def _encode(self, samples: Tensor, continues: bool) -> Clone:
+        self._share_cores(spare=1)
+        samples = samples.to(self._bank.device)[None]
+        return Clone(self._vector(samples), self._frames(samples) if continues else [])
 
     def _vector(self, samples: Tensor) -> Tensor:
         padded = F.pad(samples, ((FFT - HOP) // 2,) * 2, "reflect")
@@ -103,7 +120,15 @@ class Cloner:
         return vector
 
     def _frames(self, samples: Tensor) -> list[list[int]]:
-        quantizer: Any = self._encoder["quantizer"]
-        codes = quantizer.encode(self._encoder["model"](samples[None]).latents, self._groups)
+        model = self._encoder["model"]
+        # The convolutions are causal, so overlapping pieces give the same result from far less memory.
+        hop, pieces = math.prod(model.config.upsampling_ratios), []
+        for start in range(0, samples.shape[1], PIECE * hop):
+            before = min(start, OVERLAP * hop)
+            pieces.append(
+                model.encoder_seanet(samples[None, :, start - before : start + PIECE * hop])[..., before // hop :]
+            )
+        hidden = model.encoder_transformer(torch.cat(pieces, 2).transpose(1, 2), use_cache=False).last_hidden_state
+        codes = self._encoder["quantizer"].encode(model.downsample(hidden.transpose(1, 2)), self._groups)
         frames: list[list[int]] = codes[:, 0].T.tolist()
         return frames

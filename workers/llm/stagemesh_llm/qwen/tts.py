@@ -3,7 +3,9 @@
 Its prompt is two tracks that are added together, one of text and one of the codec's tokens.
 """
 
+from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +23,7 @@ from stagemesh_llm.talker.stage import TalkerOptions, TalkerStage
 
 RATE = 24000
 TASK_TYPES = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
-CLONING = ("ref_audio", "ref_text", "speaker_embedding", "x_vector_only_mode")
+CLONING = ["ref_audio", "ref_text", "speaker_embedding", "x_vector_only_mode"]
 LANGUAGE_CODES = {
     "zh": "chinese", "en": "english", "de": "german", "it": "italian", "pt": "portuguese", "es": "spanish",
     "ja": "japanese", "ko": "korean", "fr": "french", "ru": "russian",
@@ -33,6 +35,8 @@ class Qwen3TtsTalker(TalkerStage):
 
     def __init__(self, context: Context) -> None:
         self._texts: dict[Job, list[str]] = {}
+        self._clones: dict[Job, Future[Any]] = {}  # a job's input counts as open until its voice is encoded
+        self._context = context
         super().__init__(context)
 
     def load(self, path: Path, weights: Weights, options: TalkerOptions) -> Talker:
@@ -48,19 +52,16 @@ class Qwen3TtsTalker(TalkerStage):
             weights / "talker", self._codec, options, self._words[config["tts_pad_token_id"]], defaults
         )
         talker.least_frames = 2
-        self._cloner, extra = None, ("instructions",)
+        self._cloner, extra = None, ["instructions"] if config["tts_model_size"] != "0b6" else []
         if self._type == "Base":
-            from stagemesh_llm.qwen.cloning import Cloner
+            from stagemesh_llm.qwen.cloning import Cloner  # its imports take seconds
 
-            self._cloner = Cloner(
-                path, weights / "speaker_encoder", config["speaker_encoder_config"], talker.place.device
-            )
-        takes_instructions = not self._cloner and config["tts_model_size"] != "0b6"
+            own, device = config["speaker_encoder_config"], talker.place.device
+            self._cloner, extra = Cloner(path, weights / "speaker_encoder", own, device, self._context.cores), CLONING
         weights.finish()
         self.description = Description(
             ("speech", "chat"),
-            parameters=(*defaults, "voice", "language", "task_type", "non_streaming_mode")
-            + (CLONING if self._cloner else extra if takes_instructions else ()),
+            parameters=(*defaults, "voice", "language", "task_type", "non_streaming_mode", *extra),
             voices=tuple(self._codec["spk_id"]),
             sample_rate=RATE if self._cloner else None,
         )
@@ -81,12 +82,28 @@ class Qwen3TtsTalker(TalkerStage):
     def drop(self, job: Job) -> None:
         super().drop(job)
         del self._texts[job]
+        if (clone := self._clones.pop(job, None)) and clone not in self._clones.values():
+            clone.cancel()
+
+    def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
+        if chunk is None and self._cloner:
+            self._clones[job] = self._cloner(job.params)
+            self._clones[job].add_done_callback(lambda _: self._context.wake())
+        else:
+            super().feed(job, source, chunk)
+
+    def step(self) -> bool:
+        for job in [job for job, clone in self._clones.items() if clone.done()]:
+            with job.guard():
+                super().feed(job, job.inputs[0], None)
+            del self._clones[job]
+        return super().step()
 
     def hear(self, job: Job, script: Script, chunk: Chunk | None) -> None:
         if isinstance(chunk, Text):
             self._texts[job].append(chunk.text)
         elif chunk is None and (text := "".join(self._texts[job])).strip():
-            self._write(script, text, job.params)
+            self._write(script, text, job.params, self._clones.get(job))
 
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
@@ -105,7 +122,7 @@ class Qwen3TtsTalker(TalkerStage):
             return [codec["codec_nothink_id"], codec["codec_think_bos_id"], codec["codec_think_eos_id"]]
         return [codec["codec_think_id"], codec["codec_think_bos_id"], known[language], codec["codec_think_eos_id"]]
 
-    def _write(self, script: Script, text: str, params: Params) -> None:
+    def _write(self, script: Script, text: str, params: Params, clone: Future[Any] | None) -> None:
         config, codec, talker = self._config, self._codec, self.talker
         pad, start, end = (config[f"tts_{name}_token_id"] for name in ("pad", "bos", "eos"))
         voices = self.description.voices
@@ -113,8 +130,8 @@ class Qwen3TtsTalker(TalkerStage):
         voice: list[Tensor] = [talker.table[[codec["spk_id"][speaker]]]] if speaker else []
         words, heard = self._encode(text), [talker.table[[codec["codec_bos_id"]]]]
         script.tokens = len(words)
-        if self._cloner:
-            vector, frames = self._cloner(params)
+        if clone:
+            vector, frames = clone.result()
             voice = [talker.place(vector)[None]]
             if frames:  # the speech continues the recording
                 words = self._encode(params.ref_text or "") + words
