@@ -123,6 +123,7 @@ def test_odd_input_is_answered_or_refused(gateway):
     for parts in [sound(0, 40)], [picture(0, 1)], [url_part("video", video_file(noise(0, 1, 32, 32)))], [slow, FILM]:
         assert ask(gateway, user(*parts, "<|audio_pad|><|AUDIO|><|im_end|>"))[1]
     assert ask(gateway, [{"role": "system", "content": "Talk."}])[1]
+    assert gateway.request("/v1/audio/speech", {"input": "Hi"})[0] == 400
     with pytest.raises(openai.BadRequestError, match="context"):
         ask(gateway, user(*[url_part("image", image_file(PIL.Image.new("L", (3500, 3500))))] * 8))
 

@@ -128,7 +128,7 @@ def test_a_wrong_request_is_refused_by_name(gateway, model, fields, param):
 def test_an_uploaded_voice_speaks_as_its_recording_does(gateway):
     sample, vector = recording(), [0.25, -1.0] * 32
     created = gateway.client.audio.voices.create(name="Zoë K", consent="c1", audio_sample=("a.wav", sample))
-    assert upload(gateway, "read", sample, ref_text="Some words.").json()["success"]
+    assert upload(gateway, "read", sample, ref_text="\ufeffSome\r\nwords.\r\n").json()["success"]
     assert upload(gateway, "vector", speaker_embedding=json.dumps(vector)).json()["voice"]["embedding_dim"] == 64
     pairs = [
         ({"id": created.id}, {"ref_audio": data_url(sample)}),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Json, model_validator
 
 from stagemesh.errors import RequestError
 from stagemesh.messages import Params
@@ -16,6 +16,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 TopK = Annotated[int, Field(ge=-1, lt=2**31)]
 Embedding = Annotated[list[Annotated[float, Field(ge=-1e4, le=1e4)]], Field(min_length=1, max_length=8192)]
 Words = Annotated[str, Field(max_length=4096)]
+# It is often read from a file, with that file's byte order mark and line ends.
+Transcript = Annotated[Words, AfterValidator(lambda text: " ".join(text.removeprefix("\ufeff").split()))]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -272,7 +274,7 @@ class SpeechBody(SpeechSampling, Staged):
     language: str | None = Field(None, max_length=64)
     task_type: Literal["CustomVoice", "VoiceDesign", "Base"] | None = None
     ref_audio: str | None = None
-    ref_text: Words | None = None
+    ref_text: Transcript | None = None
     speaker_embedding: Embedding | None = None
     x_vector_only_mode: bool | None = None
     non_streaming_mode: bool | None = None
@@ -290,7 +292,7 @@ class VoiceBody(Body):
 
     name: str = Field(pattern=r"^\w[\w .'-]{0,63}$")
     consent: str = Field(min_length=1, max_length=1024)
-    ref_text: Words | None = None
+    ref_text: Transcript | None = None
     speaker_description: Words | None = None
     speaker_embedding: Json[Embedding] | None = None
 

@@ -33,8 +33,6 @@ class _Stream:
 
 
 class Code2Wav(Stage):
-    description = Description(("chat", "speech"))
-
     def __init__(self, context: Context) -> None:
         options = context.options(DeviceOptions)
         placement.budget(context)  # it has no cache to size, but must not start where the plan has no room
@@ -45,6 +43,7 @@ class Code2Wav(Stage):
         self._most_frames = 64 if self._codec.place.is_cpu else 256  # in one step, for which a new stream must wait
         self._free = list(reversed(range(self.slots)))
         self._streams: dict[Job, _Stream] = {}
+        self.description = Description(("chat",) if self._codec.omni else ("chat", "speech"))
 
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
@@ -52,7 +51,7 @@ class Code2Wav(Stage):
         return placement.claim(context, context.options(DeviceOptions), folder, (prefix,), caches=False)
 
     def example(self) -> Example:
-        return Example("speech", [Codes([[0] * self._codec.groups] * (2 * LONGEST - 1))], Params())
+        return Example("chat", [Codes([[0] * self._codec.groups] * (2 * LONGEST - 1))], Params())
 
     def admit(self, job: Job) -> None:
         sent = [len(chunk.samples) for chunk in job.history if isinstance(chunk, Audio)]

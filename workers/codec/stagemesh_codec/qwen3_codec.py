@@ -48,7 +48,7 @@ def _dequantiser(weights: Weights, groups: int, place: Placement) -> Layer:
 class Qwen3Codec:
     def __init__(self, path: Path, options: DeviceOptions) -> None:
         folder, prefix = locate(path)
-        omni, everything = prefix == "code2wav", Weights.open(folder, find_device(options.device))
+        self.omni, everything = prefix == "code2wav", Weights.open(folder, find_device(options.device))
         config = json.loads((folder / "config.json").read_bytes())[f"{prefix}_config"]
         weights, self.groups = everything / prefix, config["num_quantizers"]
         self.place = place = Placement.choose(options.device, options.dtype, weights["decoder.0.conv.bias"].dtype)
@@ -56,7 +56,7 @@ class Qwen3Codec:
 
         transformer = WindowedTransformer(weights / "pre_transformer", config, LONGEST, seating)
         self._context: list[Layer]
-        if omni:
+        if self.omni:
             table = place(weights["code_embedding.weight"]) / self.groups
             self._context = [_summed(table, self.groups), transformer]
         else:
@@ -77,7 +77,7 @@ class Qwen3Codec:
         self._long: list[Layer] = []
         for i, stride in enumerate(config["upsample_rates"], 1):
             block = weights / f"decoder.{i}.block"
-            self._long += [Snake(block / 0, place), Upsample(block / 1, stride, seating, trims_start=omni)]
+            self._long += [Snake(block / 0, place), Upsample(block / 1, stride, seating, trims_start=self.omni)]
             self._long += [Residual(block / j, dilation, seating) for j, dilation in enumerate((1, 3, 9), 2)]
         self._long += [Snake(weights / f"decoder.{i + 1}", place), Conv(weights / f"decoder.{i + 2}", seating)]
         everything.finish("thinker.*", "talker.*", "encoder.*", "decoder.quantizer.*.input_proj.weight")

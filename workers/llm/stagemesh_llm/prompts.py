@@ -71,7 +71,9 @@ class Prompter:
                 return self._with_media(messages, turns, render)
             return Input(self._ids(turns, render))
         except (jinja2.TemplateError, ValueError) as error:
-            raise RequestError(f"The model's template refuses these messages: {error}", "messages") from None
+            raise RequestError(
+                f"The model's template or processor refuses these messages: {error}", "messages"
+            ) from None
 
     def _ids(self, turns: list[dict[str, Any]], render: dict[str, Any]) -> list[int]:
         """Sanitising keeps a user's "<|im_end|>" as text, so that it cannot open a turn of another role."""
