@@ -64,12 +64,8 @@ class _OmniTalker(TalkerStage):
         elif isinstance(chunk, Text):
             if self._needs_states:
                 if reply.last:
-                    self._take(
-                        job,
-                        script,
-                        reply.last,
-                        self._row(reply.last.token) + torch.tensor(chunk.state).to(self._words.device),
-                    )
+                    row = self._row(reply.last.token)
+                    self._take(job, script, reply.last, row + row.new_tensor(chunk.state))
                 reply.last = chunk
             if chunk.finish:
                 self._take(job, script, chunk, None)
@@ -178,10 +174,8 @@ class Qwen25OmniTalker(_OmniTalker):
             path, "talker_", temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_new_tokens=4096
         )
         table, narrow = weights["talker.model.embed_tokens.weight"], weights / "talker.thinker_to_talker_proj"
-        place, ends = (
-            Placement.choose(options.device, options.dtype, table.dtype),
-            [own["tts_codec_pad_token_id"], own["tts_codec_end_token_id"]],
-        )
+        place = Placement.choose(options.device, options.dtype, table.dtype)
+        ends = [own["tts_codec_pad_token_id"], own["tts_codec_end_token_id"]]
         project = linear(narrow["weight"], narrow["bias"], place)
         talker = Talker(
             place, own, Decoder(weights / "talker.model", own, place, BIASES),

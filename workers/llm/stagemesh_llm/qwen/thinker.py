@@ -44,37 +44,34 @@ class ThinkerStage(ChatStage):
         return super()._system(job) or (SPEAKING_SYSTEM if self._every_state and job.readers else None)
 
     def _start(self, sequence: Sequence, history: list[Chunk | None]) -> None:
-        job = sequence.job
+        job, start = sequence.job, super()._start
+        sequence.keeps_tokens = self._every_state and bool(job.readers)
+
+        def tell_first(token: Token) -> None:
+            self._tell(sequence)
+            sequence.on_token = push
+            push(token)
+
+        def tell_and_resume(_: Token) -> None:
+            self._tell(prefill)
+            start(sequence, history)
+
         if not job.readers:
-            return super()._start(sequence, history)
-        sequence.keeps_tokens = self._every_state
-        if history and history[0]:
+            start(sequence, history)
+        elif history and history[0]:
             job.skip(1)
+            start(sequence, history)
         elif not (self._every_state or sequence.input.media):
             job.emit(Prompted(sequence.input.ids))
+            start(sequence, history)
         elif history:  # the states died with their worker, and have to come before the tokens that are replayed
-            return self._restore(sequence, history)
+            prefill = replace(sequence, max_tokens=1, on_token=tell_and_resume, output=[], structure=None)
+            prefill.keeps_prompt = True
+            self._submit(prefill)
         else:
             sequence.keeps_prompt = True
-            super()._start(sequence, history)
-            push = sequence.on_token
-
-            def first(token: Token) -> None:
-                self._tell(sequence)
-                sequence.on_token = push
-                push(token)
-
-            sequence.on_token = first
-            return None
-        return super()._start(sequence, history)
-
-    def _restore(self, sequence: Sequence, history: list[Chunk | None]) -> None:
-        def go_on(_: Token) -> None:
-            self._tell(prefill)
-            super(ThinkerStage, self)._start(sequence, history)
-
-        prefill = replace(sequence, max_tokens=1, on_token=go_on, output=[], structure=None, keeps_prompt=True)
-        self._submit(prefill)
+            start(sequence, history)
+            push, sequence.on_token = sequence.on_token, tell_first
 
     def _tell(self, sequence: Sequence) -> None:
         prompted, sequence.prompted = sequence.prompted, None

@@ -6,7 +6,7 @@ On a CUDA device one graph replays all of that. It runs the same code, but for a
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 import torch
@@ -72,19 +72,15 @@ class Frames:
 
     def __call__(self, spans: list[Span[Any]], x: Tensor, positions: Tensor, speaking: list[bool]) -> list[list[int]]:
         """Runs the spans' inputs `x` at `positions` [tokens, 3]. Returns a frame for each span that is `speaking`."""
-        ends = accumulate(span.end - span.start for span in spans)
-        rows = [end - 1 for end, speaks in zip(ends, speaking, strict=True) if speaks]
-        last = [span for span, speaks in zip(spans, speaking, strict=True) if speaks]
+        rows = [end - 1 for end in compress(accumulate(span.end - span.start for span in spans), speaking)]
+        last = list(compress(spans, speaking))
         if not self._graphs:
             hidden = self._plain(spans, x, positions)
             if not rows:
                 return []
             widths = max(span.slot.first.top_k for span in last), max(span.slot.rest.top_k for span in last)
             numbers, indices = (part.to(self._device) for part in self._settings(last))
-            frames: list[list[int]] = self._choose(
-                hidden[rows] if len(rows) < len(x) else hidden, numbers, indices, widths
-            ).tolist()
-            return frames
+            return self._choose(hidden[rows] if len(rows) < len(x) else hidden, numbers, indices, widths).tolist()
         if len(rows) < len(x):  # a prompt runs plainly up to its last token, which joins the others in the graph
             heads = [
                 Span(slot, start, end - speaks) for (slot, start, end), speaks in zip(spans, speaking, strict=True)

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import ClassVar
 
@@ -191,9 +192,7 @@ class TalkerStage(Stage):
         self._share_cores(spare=any(speech.frames for speech, _, _ in spans))
         speaking = [end == len(speech.positions) + len(speech.frames) for speech, _, end in spans]
         frames = self.frames(spans, *self._inputs(spans), speaking)
-        for speech, frame in zip(
-            [s.slot for s, speaks in zip(spans, speaking, strict=True) if speaks], frames, strict=True
-        ):
+        for (speech, _, _), frame in zip(compress(spans, speaking), frames, strict=True):
             if frame[0] == OVERFLOW:
                 speech.job.fail(RequestError("The model overflowed on this input, and gave NaN.", status=500))
             elif frame[0] in self.talker.ends:
