@@ -35,6 +35,7 @@ from harness import (
     write_pipeline,
 )  # fmt: skip
 from stagemesh.errors import SetupError
+from stagemesh.memory import Budget
 from stagemesh.settings import Settings
 from stagemesh_gateway.media import Decoder
 from stagemesh_llm.engine import EngineOptions
@@ -279,9 +280,13 @@ def test_whisper(tmp_path, engine):
         assert verbose.language == "english" and "weather is lovely" in verbose.segments[0].text
 
 
-def test_engine_arguments_reach_vllm(tmp_path):
+def test_engine_arguments_reach_vllm(tmp_path, monkeypatch):
     from stagemesh_llm.vllm_engine import engine_args
 
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr("stagemesh_llm.vllm_engine.device_memory", lambda index: 8000)
+    planned = engine_args(tmp_path, EngineOptions(), Budget(6000, 1000))
+    assert (planned.gpu_memory_utilization, planned.kv_cache_memory_bytes, planned.max_model_len) == (0.75, 1000, -1)
     given = {
         "tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": True, "quantization": "fp8",
         "gpu_memory_utilization": 0.4, "enable_prefix_caching": False, "max_num_seqs": 3,

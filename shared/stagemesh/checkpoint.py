@@ -15,6 +15,14 @@ FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken",
 SAMPLE = 1 << 16
 
 
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {file}: {error}") from None
+    return content
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """`model` is a folder, a file beside its `.json`, a hub id, or a hub id followed by the path of such a file."""
@@ -27,12 +35,7 @@ class Checkpoint:
         return Path(self.model).exists()
 
     def config(self) -> dict[str, Any]:
-        path = self._config_path()
-        try:
-            config: dict[str, Any] = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise SetupError(f"cannot read {path}: {error}") from None
-        return config
+        return read_json(self._config_path())
 
     def identity(self) -> str:
         """A hub commit, or a digest of local files. It is the same on every host that has the same weights."""

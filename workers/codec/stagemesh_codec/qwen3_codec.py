@@ -1,6 +1,5 @@
 """The decoder of Qwen3-TTS and Qwen3-Omni: 16 codes a frame, through a transformer and convolutions, to 24 kHz."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stagemesh.checkpoint import read_json
 from stagemesh.nn.linear import Linear, linear, stored
 from stagemesh.nn.placement import DeviceOptions, Placement, find_device
 from stagemesh.nn.weights import Weights
@@ -49,7 +49,7 @@ class Qwen3Codec:
     def __init__(self, path: Path, options: DeviceOptions) -> None:
         folder, prefix = locate(path)
         self.omni, everything = prefix == "code2wav", Weights.open(folder, find_device(options.device))
-        config = json.loads((folder / "config.json").read_bytes())[f"{prefix}_config"]
+        config = read_json(folder / "config.json")[f"{prefix}_config"]
         weights, self.groups = everything / prefix, config["num_quantizers"]
         self.place = place = Placement.choose(options.device, options.dtype, weights["decoder.0.conv.bias"].dtype)
         self.seating = seating = Seating(options.slots, place)

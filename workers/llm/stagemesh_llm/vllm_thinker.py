@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from transformers import AutoConfig
 
-from stagemesh.checkpoint import Checkpoint
+from stagemesh.checkpoint import read_json
 from stagemesh.errors import SetupError
 from stagemesh.messages import Prompted, Tensor
 from stagemesh_llm.engine import talker_layer
@@ -19,7 +19,7 @@ _PLUGIN = "stagemesh_llm.vllm_states"
 
 
 def arguments(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    if "thinker_config" not in Checkpoint(str(path)).config():
+    if "thinker_config" not in read_json(path / "config.json"):
         return {}
     if not (config := AutoConfig.from_pretrained(path)).enable_audio_output:
         return {}

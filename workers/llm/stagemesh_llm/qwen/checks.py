@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 
 from stagemesh.check import Check, Json
-from stagemesh.checkpoint import Checkpoint
+from stagemesh.checkpoint import read_json
 from stagemesh_llm.qwen.thinker import SPEAKING_SYSTEM
 
 SCRIPT = Path(__file__).with_name("reference.py")
@@ -50,7 +50,7 @@ def _clip(seconds: float, rate: int | None, pictures: int = 0) -> str:
 
 
 def qwen3_tts(path: Path) -> Check:
-    config = Checkpoint(str(path)).config()
+    config = read_json(path / "config.json")
     speakers, style = list(config["talker_config"]["spk_id"]), {"instructions": "A calm, low voice."}
     cases: dict[str, Json]
     if config["tts_model_type"] == "base":
@@ -86,7 +86,7 @@ def omni(path: Path) -> Check:
             "content": [{"type": "text", "text": one} if isinstance(one, str) else one for one in parts],
         }
 
-    config = Checkpoint(str(path)).config()
+    config = read_json(path / "config.json")
     older, speaks = config["model_type"] == "qwen2_5_omni", config.get("enable_audio_output", True)
     PIL.Image.fromarray(_picture(0)).save(file := io.BytesIO(), "PNG")
     image, audio = part("image", _url(file, "image/png")), part("audio", _clip(2.3, 16000))

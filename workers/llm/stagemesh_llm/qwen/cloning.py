@@ -17,11 +17,11 @@ from transformers.initialization import no_init_weights
 from transformers.models.mimi.modeling_mimi import MimiEncoderModel, MimiSplitResidualVectorQuantizer
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
+from stagemesh.checkpoint import read_json
 from stagemesh.errors import RequestError
 from stagemesh.messages import Params
 from stagemesh.nn.placement import thread_sharer
 from stagemesh.nn.weights import Weights
-from stagemesh_llm.qwen.common import read_json
 
 FFT, HOP, REMEMBERED = 1024, 256, 256
 PIECE, OVERLAP = 64, 6  # steps of 40 ms. The convolutions see back less than four

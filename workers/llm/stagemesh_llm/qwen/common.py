@@ -1,13 +1,12 @@
 """What the Qwen talkers share."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stagemesh.errors import SetupError
+from stagemesh.checkpoint import read_json
 from stagemesh.nn.decoder import HEAD_NORMS, Decoder
 from stagemesh.nn.linear import stored
 from stagemesh.nn.placement import Placement
@@ -15,14 +14,6 @@ from stagemesh.nn.weights import Weights
 from stagemesh_llm.talker.model import Talker, text_projection
 from stagemesh_llm.talker.predictor import Predictor
 from stagemesh_llm.talker.stage import TalkerOptions
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content: dict[str, Any] = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {file}: {error}") from None
-    return content
 
 
 def sampling_defaults(path: Path, prefix: str, **reference: Any) -> dict[str, Any]:

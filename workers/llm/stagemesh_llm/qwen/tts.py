@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from transformers import Qwen2Tokenizer
 
+from stagemesh.checkpoint import read_json
 from stagemesh.errors import RequestError
 from stagemesh.graph import Description
 from stagemesh.messages import Audio, Chunk, Codes, Params, Text
 from stagemesh.nn.weights import Weights
 from stagemesh.stage import Context, Example, Job
-from stagemesh_llm.qwen.common import qwen3_talker, read_json, sampling_defaults
+from stagemesh_llm.qwen.common import qwen3_talker, sampling_defaults
 from stagemesh_llm.talker.model import Script, Talker
 from stagemesh_llm.talker.stage import TalkerOptions, TalkerStage
 
