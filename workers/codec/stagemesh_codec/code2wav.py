@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -13,23 +13,19 @@ from stagemesh.nn import placement
 from stagemesh.nn.placement import DeviceOptions
 from stagemesh.stage import Context, Example, Job, Stage
 from stagemesh_codec.causal import Rows
-from stagemesh_codec.pacing import Listener, frames_to_decode
+from stagemesh_codec.pacing import frames_to_decode
 from stagemesh_codec.qwen3_codec import LONGEST, RATE, Qwen3Codec, locate
+from stagemesh_codec.stream import CodeStream
 
 SOON = 0.3  # seconds
 
 
-@dataclass(eq=False)
-class _Stream:
-    job: Job
-    seat: int
-    listener: Listener
+@dataclass(eq=False, kw_only=True)
+class _Stream(CodeStream):
     unheard: int  # frames before the first that is to be sent: a cloned recording, and what other replicas have sent
     told: int  # chunks other than sound that other replicas have passed on
-    waiting: list[list[int]] = field(default_factory=list)
+    seat: int = -1
     position: int = 0
-    notes: list[Chunk] = field(default_factory=list)  # to pass on after the sound
-    input_ended: bool = False
 
 
 class Code2Wav(Stage):
@@ -57,7 +53,7 @@ class Code2Wav(Stage):
         sent = [len(chunk.samples) for chunk in job.history if isinstance(chunk, Audio)]
         job.skip(len(job.history))
         frames = math.ceil(sum(sent) / self._seating.rate)
-        self._streams[job] = _Stream(job, -1, Listener(time.monotonic()), frames, len(job.history) - len(sent))
+        self._streams[job] = _Stream(job, unheard=frames, told=len(job.history) - len(sent))
 
     def drop(self, job: Job) -> None:
         if (seat := self._streams.pop(job).seat) >= 0:
@@ -76,13 +72,7 @@ class Code2Wav(Stage):
             else:
                 job.emit(chunk)
         stream.input_ended = chunk is None
-        self._finish_if_done(stream)
-
-    def _finish_if_done(self, stream: _Stream) -> None:
-        if stream.input_ended and not stream.waiting:
-            for note in stream.notes:
-                stream.job.emit(note)
-            stream.job.finish()
+        stream.finish_if_done()
 
     def _next_piece(self, stream: _Stream, now: float) -> tuple[int, bool]:
         """How many frames to decode now, and whether all of the decoder is needed for them."""
@@ -118,10 +108,8 @@ class Code2Wav(Stage):
         sound = self._codec(codes, rows).cpu().numpy() if whole else self._codec.read(codes, rows)
         for stream, samples in zip(batch, sound, strict=True):
             if stream.position >= stream.unheard:
-                samples = samples[0 if stream.position else self._seating.blank :]
-                stream.listener.sent(len(samples) / RATE, time.monotonic())
-                stream.job.emit(Audio(samples, RATE))
+                stream.play(samples[0 if stream.position else self._seating.blank :], RATE)
             stream.position += frames
             del stream.waiting[:frames]
-            self._finish_if_done(stream)
+            stream.finish_if_done()
         return True

@@ -4,7 +4,6 @@ Its pieces depend on nothing but the codes, so a stream is the same whatever the
 """
 
 import math
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -15,13 +14,13 @@ from transformers.initialization import no_init_weights
 
 from stagemesh.graph import Description
 from stagemesh.memory import Claim
-from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Usage
+from stagemesh.messages import Chunk, Codes, Cutoff, Params, Usage
 from stagemesh.nn import placement
 from stagemesh.nn.placement import DeviceOptions, Placement, Positive
 from stagemesh.nn.weights import Weights, read_pickle
 from stagemesh.stage import Context, Example, Job, Stage
 from stagemesh_codec.flow import Flow, Window
-from stagemesh_codec.pacing import Listener
+from stagemesh_codec.stream import CodeStream
 
 RATE = 24000
 LONGEST = 8  # blocks in one piece. Its samples then fit inside a message
@@ -32,19 +31,14 @@ class Token2WavOptions(DeviceOptions):
     lookahead_blocks: Positive = 2
 
 
-@dataclass(eq=False)
-class _Stream:
-    job: Job
-    listener: Listener
+@dataclass(eq=False, kw_only=True)
+class _Stream(CodeStream):
     random: torch.Generator  # drawn from block by block, it gives the reference's noise for this seed
-    codes: list[int] = field(default_factory=list)  # these two start at the first unfinished block
-    noise: list[Tensor] = field(default_factory=list)
+    noise: list[Tensor] = field(default_factory=list)  # like `waiting`, it starts at the first unfinished block
     start: int = 0
     voice: str = ""
     past: list[Tensor] = field(default_factory=list)
     last_mel: list[Tensor] = field(default_factory=list)  # the vocoder's context
-    notes: list[Chunk] = field(default_factory=list)  # to pass on after the sound
-    input_ended: bool = False
 
     @property
     def piece(self) -> int:
@@ -85,7 +79,7 @@ class Token2Wav(Stage):
         return Example("chat", [Codes([[0]], voice=next(iter(self._voices)))], Params())
 
     def admit(self, job: Job) -> None:
-        self._streams[job] = _Stream(job, Listener(time.monotonic()), torch.Generator().manual_seed(job.seed))
+        self._streams[job] = _Stream(job, random=torch.Generator().manual_seed(job.seed))
 
     def drop(self, job: Job) -> None:
         del self._streams[job]
@@ -93,24 +87,18 @@ class Token2Wav(Stage):
     def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
         stream = self._streams[job]
         if isinstance(chunk, Codes):
-            stream.codes += [code for (code,) in chunk.frames]
+            stream.waiting += chunk.frames
             stream.voice = chunk.voice or stream.voice
         elif isinstance(chunk, Cutoff | Usage):
             stream.notes.append(chunk)
         stream.input_ended = chunk is None
-        self._finish_if_done(stream)
-
-    def _finish_if_done(self, stream: _Stream) -> None:
-        if stream.input_ended and not stream.codes:
-            for note in stream.notes:
-                stream.job.emit(note)
-            stream.job.finish()
+        stream.finish_if_done()
 
     def _wanted(self, stream: _Stream) -> int:
         return int((stream.piece + self._lookahead) * self._flow.codes_per_block)
 
     def _window(self, stream: _Stream) -> Window:
-        codes = stream.codes[: self._wanted(stream)]
+        codes = [code for (code,) in stream.waiting[: self._wanted(stream)]]
         blocks = math.ceil(len(codes) / self._flow.codes_per_block)
         while len(stream.noise) < blocks:
             stream.noise.append(torch.randn(self._flow.block, self._flow.mels, generator=stream.random))
@@ -119,7 +107,7 @@ class Token2Wav(Stage):
 
     @torch.inference_mode()
     def step(self) -> bool:
-        ready = [s for s in self._streams.values() if len(s.codes) >= (1 if s.input_ended else self._wanted(s))]
+        ready = [s for s in self._streams.values() if len(s.waiting) >= (1 if s.input_ended else self._wanted(s))]
         if not (batch := sorted(ready, key=lambda stream: stream.listener.dry_at)[: self._most_windows]):
             return False
         self._share_cores()
@@ -135,11 +123,10 @@ class Token2Wav(Stage):
                 window.past,
                 stream.start + window.kept,
             )
-            del stream.codes[: window.kept * self._flow.codes_per_block], stream.noise[: window.kept]
+            del stream.waiting[: window.kept * self._flow.codes_per_block], stream.noise[: window.kept]
         for alike in by_length.values():
             sound = self._vocoder(torch.stack([mel for _, mel, _ in alike])).view(len(alike), -1).float().numpy()
             for (stream, _, heard), samples in zip(alike, sound, strict=True):
-                stream.listener.sent(len(samples[heard]) / RATE, time.monotonic())
-                stream.job.emit(Audio(samples[heard], RATE))
-                self._finish_if_done(stream)
+                stream.play(samples[heard], RATE)
+                stream.finish_if_done()
         return True
