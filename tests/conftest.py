@@ -38,7 +38,9 @@ def dummy(tmp_path_factory):
 
     @functools.cache
     def make(family, variant=None):
-        folder = tmp_path_factory.mktemp("dummy") / (variant or family)
+        folder = tmp_path_factory.mktemp("dummy") / (
+            variant if family == "qwen3-tts" and variant else "-".join(filter(None, [family, variant]))
+        )
         write(family, folder, "tiny", variant, 0, True)
         return folder
 

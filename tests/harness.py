@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -179,6 +180,39 @@ class Gateway:
         )
 
 
+def _forked_main(arguments, env, folder):
+    from stagemesh.cli import main
+
+    os.environ.update(env)
+    os.chdir(folder)
+    sys.argv[1:] = arguments
+    main()
+
+
+class Forked:
+    """A `stagemesh` process that is forked from one with diffusers imported, which saves each about seven seconds."""
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["harness", "diffusers.loaders.lora_pipeline", "stagemesh_diffusion.whole"])
+
+    def __init__(self, arguments, env, folder):
+        self._process = self.context.Process(target=_forked_main, args=(arguments, env, folder))
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("stagemesh", timeout)
+
+
 class Cluster:
     """Owns every process that it starts."""
 
@@ -225,6 +259,14 @@ class Cluster:
 
     def worker(self, target, stages, *arguments, prefix=(), **settings):
         return self.spawn([*prefix, *self.command, "worker", target, "--stage", stages, *arguments], **settings)
+
+    def painter(self, gateway, target, *arguments, stages=None, **settings):
+        """A worker for a diffusion model, once the gateway has heard of it."""
+        arguments = ["worker", str(target), *(["--stage", stages] if stages else []), *arguments]
+        self.processes.append(worker := Forked(arguments, self.env | self._env(settings), self.folder))
+        until(lambda: worker.poll() is not None or any(one["pid"] == worker.pid for one in gateway.workers()))
+        assert worker.poll() is None, "the worker has exited"
+        return worker
 
     def serve(self, *arguments, key="none", **settings):
         port = broker.free_port()

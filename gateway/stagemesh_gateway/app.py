@@ -10,13 +10,22 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 
 from stagemesh import heap
-from stagemesh.bus.connection import Bus
-from stagemesh.client import Client
 from stagemesh.errors import RequestError
 from stagemesh.settings import Settings
-from stagemesh_gateway import chat, completions, speech, status, transcriptions, voices
-from stagemesh_gateway.guard import Guard
-from stagemesh_gateway.mesh import TRANSCRIPT_SECONDS, TRANSCRIPTS, VOICES, Mesh
+from stagemesh_gateway import (
+    chat,
+    completions,
+    images,
+    sound,
+    speech,
+    status,
+    transcriptions,
+    video_runner,
+    videos,
+    voices,
+)
+from stagemesh_gateway.guard import IMAGE_FILES, Guard
+from stagemesh_gateway.mesh import Mesh
 
 ROUTES = [
     ("POST", "/v1/chat/completions", chat.create),
@@ -26,6 +35,16 @@ ROUTES = [
     ("GET", "/v1/audio/voices", voices.listing),
     ("POST", "/v1/audio/voices", voices.upload),
     ("DELETE", "/v1/audio/voices/{name:path}", voices.delete),
+    ("POST", "/v1/audio/generate", sound.create),
+    ("POST", "/v1/images/generations", images.generate),
+    ("POST", "/v1/images/edits", images.edit),
+    ("GET", IMAGE_FILES + "{name}", images.file),
+    ("POST", "/v1/videos", videos.create),
+    ("POST", "/v1/videos/sync", videos.create_and_wait),
+    ("GET", "/v1/videos", videos.listing),
+    ("GET", "/v1/videos/{id}", videos.retrieve),
+    ("GET", "/v1/videos/{id}/content", videos.content),
+    ("DELETE", "/v1/videos/{id}", videos.delete),
     ("GET", "/v1/models", status.models),
     ("GET", "/v1/models/{name:path}", status.model),
     ("GET", "/v1/mesh", status.mesh),
@@ -42,7 +61,10 @@ async def _as_request_error(request: Request, error: HTTPException) -> NoReturn:
 def create_app(mesh: Mesh) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Mesh]]:
+        runner = asyncio.create_task(video_runner.serve(mesh))
         yield {"mesh": mesh}
+        runner.cancel()
+        await asyncio.wait([runner])
         await mesh.client.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers={HTTPException: _as_request_error})
@@ -54,13 +76,8 @@ def create_app(mesh: Mesh) -> FastAPI:
 
 async def run(settings: Settings) -> None:
     heap.keep_small()
-    bus = await Bus.connect(settings)
-    client = Client(bus)
-    transcripts, stored_voices, _ = await asyncio.gather(
-        bus.bucket(TRANSCRIPTS, TRANSCRIPT_SECONDS), bus.js.create_object_store(VOICES), client.registry.start()
-    )
     config = uvicorn.Config(
-        create_app(Mesh(settings, client, transcripts, stored_voices)), settings.host, settings.port, http="httptools",
+        create_app(await Mesh.open(settings)), settings.host, settings.port, http="httptools",
         ws="none",
         log_level="warning", access_log=False, timeout_graceful_shutdown=int(settings.drain_timeout),
         timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they never race our close

@@ -212,7 +212,7 @@ class ResponseFormat(Body):
 
 class ChatBody(Generation):
     messages: list[ChatMessage] = Field(min_length=1)
-    modalities: list[Literal["text", "audio"]] = Field(["text"], min_length=1)
+    modalities: list[Literal["text", "audio", "image"]] | None = Field(None, min_length=1)
     audio: AudioOptions | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False

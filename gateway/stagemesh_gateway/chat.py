@@ -1,13 +1,20 @@
 """POST /v1/chat/completions"""
 
+import asyncio
+import base64
 import uuid
+from collections import defaultdict
+from collections.abc import AsyncIterator
 
 from fastapi import Request, Response
+from msgspec.structs import replace
 
+from stagemesh.client import Event
 from stagemesh.errors import RequestError
-from stagemesh.messages import Audio, Chunk, Cutoff, Modality, Text, ToolCall
-from stagemesh_gateway import conversation, voices
-from stagemesh_gateway.bodies import AudioOptions, ChatBody
+from stagemesh.messages import Audio, Brief, Chunk, Cutoff, Modality, Picture, Text, ToolCall
+from stagemesh_gateway import conversation, images, voices
+from stagemesh_gateway.bodies import AudioOptions
+from stagemesh_gateway.drawing import MAX_IMAGES, AnyChatBody
 from stagemesh_gateway.encoder import Aligned, Encoder
 from stagemesh_gateway.generation import Choice, Json, reply, token_logprob
 from stagemesh_gateway.mesh import Mesh
@@ -15,21 +22,42 @@ from stagemesh_gateway.parsing import parse
 
 
 async def create(request: Request) -> Response:
-    mesh, body = Mesh.of(request), parse(ChatBody, await request.body())
-    model, params = mesh.model(body.model), body.params()
-    wanted: list[Modality] = ["text"]
+    mesh, body = Mesh.of(request), parse(AnyChatBody, await request.body())
+    model, params, each = mesh.model(body.model), body.params(), body.num_outputs_per_prompt
+    asked = body.modalities or ["image" if model.outputs == ["image"] else "text"]
+    wanted: list[Modality] = ["text"] * ("text" in asked or "audio" in asked)
     audio = None
-    if "audio" in body.modalities:
+    if "audio" in asked:
         wanted.append("audio")
         audio = body.audio or AudioOptions(format="pcm16" if body.stream else "wav")
         params |= await voices.resolve(mesh, model, audio.voice, "audio.voice")
     elif body.audio:
         raise RequestError('`audio` needs `modalities: ["text", "audio"]`.', "audio")
-    plan = model.plan("chat", conversation.media_in(body.messages), wanted, params, body.by_stage())
-    messages = await conversation.load(mesh, body.messages, model, body.use_audio_in_video is not False)
-    events = await mesh.call(request, model, "chat", plan, [messages], body.seed, body.n)
-    choices = [_Spoken(mesh, audio, body.stream) if audio else _Written() for _ in range(body.n)]
-    return await reply(body, model.name, ("chatcmpl", "chat.completion", "chat.completion.chunk"), choices, events)
+    if "image" in asked:
+        wanted.append("image")
+    if (each > 1 and wanted != ["image"]) or ("image" in wanted and body.n * each > MAX_IMAGES):
+        message = f"A request may make {MAX_IMAGES} images, and several in one choice only if it asks for nothing else."
+        raise RequestError(message, "num_outputs_per_prompt" if each > 1 else "n")
+    turns = conversation.without_drawings(body.messages) if "image" in model.outputs else body.messages
+    plan = model.plan("chat", conversation.media_in(turns), wanted, params, body.by_stage())
+    messages = await conversation.load(mesh, turns, model, body.use_audio_in_video is not False)
+    model.fit(plan, Brief.of(messages), shared=True)
+    events = await mesh.call(request, model, "chat", plan, [messages], body.seed, body.n * each)
+    choices: list[Choice] = [_Spoken(mesh, audio, body.stream) if audio else _Written() for _ in range(body.n)]
+    if "image" in wanted:
+        choices = [_Illustrated(choice, "text" in wanted, each) for choice in choices]
+    names = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    return await reply(body, model.name, names, choices, events if each == 1 else _in_order(events, each), wanted[0])
+
+
+async def _in_order(events: AsyncIterator[Event], each: int) -> AsyncIterator[Event]:
+    """Gives every `each` requests' images to one choice, in the order of their seeds."""
+    held: defaultdict[int, list[Chunk]] = defaultdict(list)
+    async for index, _, chunks in events:
+        held[index] += [replace(c, pixels=c.pixels.copy()) if isinstance(c, Picture) else c for c in chunks or ()]
+    for index in sorted(held):
+        yield index // each, "image", held[index]
+        yield index // each, "image", None
 
 
 def _call_delta(call: ToolCall) -> Json:
@@ -127,4 +155,41 @@ class _Spoken(_Written):
         choice["message"]["content"] = None
         if audio := {key: value for delta in deltas for key, value in delta["delta"].get("audio", {}).items()}:
             choice["message"]["audio"] = audio | {"transcript": "".join(self._transcript)}
+        return choice
+
+
+class _Illustrated(Choice):
+    """OpenAI's chat has no place for an image, so as in vLLM-Omni, `content` becomes a list of parts."""
+
+    def __init__(self, words: Choice, with_words: bool, count: int) -> None:
+        self._words, self._with_words, self._open_outputs = words, with_words, count + with_words
+        self._last: list[Json] = []  # the words' last delta, which has the `finish_reason`
+
+    def opening(self) -> list[Json]:
+        return self._words.opening()
+
+    async def deltas(self, modality: Modality, chunks: list[Chunk] | None) -> list[Json]:
+        deltas: list[Json] = []
+        if modality != "image":
+            deltas = await self._words.deltas(modality, chunks)
+            if deltas and deltas[-1]["finish_reason"]:
+                self._last, self._open_outputs = [deltas.pop()], self._open_outputs - 1
+        elif chunks is None:
+            self._open_outputs -= 1
+        for chunk in chunks or ():
+            if isinstance(chunk, Picture):
+                data = base64.b64encode(await asyncio.to_thread(images.encode, chunk)).decode()
+                part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+                deltas.append(
+                    {"delta": {"role": "assistant", "content": [part]}, "logprobs": None, "finish_reason": None}
+                )
+        if self._open_outputs:
+            return deltas
+        return deltas + (self._last if self._with_words else await self._words.deltas("text", None))
+
+    def merge(self, deltas: list[Json]) -> Json:
+        drawn = [delta["delta"]["content"][0] for delta in deltas if isinstance(delta["delta"].get("content"), list)]
+        choice = self._words.merge([delta for delta in deltas if not isinstance(delta["delta"].get("content"), list)])
+        text = choice["message"]["content"]
+        choice["message"]["content"] = [{"type": "text", "text": text}] * bool(text) + drawn
         return choice

@@ -23,6 +23,15 @@ def media_in(messages: list[bodies.ChatMessage]) -> set[Modality]:
     return set(media)
 
 
+def without_drawings(messages: list[bodies.ChatMessage]) -> list[bodies.ChatMessage]:
+    """Clients send a reply back whole, but a model does not read the images that it made."""
+
+    def words(message: bodies.ChatMessage) -> bodies.ChatMessage:
+        return message.model_copy(update={"content": [part for part in message.content if part.type != "image_url"]})
+
+    return [words(message) if message.role == "assistant" else message for message in messages]
+
+
 async def load(mesh: Mesh, messages: list[bodies.ChatMessage], model: Model, with_sound: bool) -> Conversation:
     fetch, decoder = Fetcher(mesh.settings), Decoder(mesh.settings)
 

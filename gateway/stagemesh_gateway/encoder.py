@@ -1,4 +1,4 @@
-"""One audio file per reply, encoded as its samples arrive: 24 kHz mono, whatever rate the model has."""
+"""One audio file per reply, encoded as its samples arrive. Speech is 24 kHz mono, whatever rate the model has."""
 
 import asyncio
 import io
@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import av
 import av.filter
+import numpy as np
 
 from stagemesh.messages import Audio
 
@@ -32,9 +33,16 @@ class _Pipe:
 class Encoder:
     """If not `streamed`, all bytes come from `finish`, and the header has the true length."""
 
-    def __init__(self, name: str, *, streamed: bool, speed: float = 1) -> None:
+    def __init__(self, name: str, *, streamed: bool, speed: float = 1, like: tuple[int, int] = (RATE, 1)) -> None:
+        """`like` is the rate and the channels to keep, as far as the format allows."""
         container, codec, bit_rate, self.media_type = FORMATS[name]
-        self._streamed, self._speed, self._cheap = streamed, speed, codec == "pcm_s16le" and speed == 1
+        rates, self._layout = av.Codec(codec, "w").audio_rates, "mono" if like[1] == 1 else "stereo"
+        self.rate = like[0] if not rates or like[0] in rates else 48000
+        self._streamed, self._speed, self._cheap = (
+            streamed,
+            speed,
+            codec == "pcm_s16le" and speed == 1 and like == (RATE, 1),
+        )
         self._buffer = io.BytesIO()
         # Bit-exact: no encoder tag, and so the plain 44-byte WAV header. Ogg pages go out every 100 ms, not 1 s.
         options = {"fflags": "+bitexact", "flush_packets": "1"} | (
@@ -43,10 +51,10 @@ class Encoder:
         self._file = av.open(
             _Pipe(self._buffer) if streamed else self._buffer, "w", container, container_options=options
         )
-        stream = self._file.add_stream(codec, RATE, layout="mono")
+        stream = self._file.add_stream(codec, self.rate, layout=self._layout)
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
-        self._stream.bit_rate = bit_rate
+        self._stream.bit_rate = bit_rate * (1 if like == (RATE, 1) else 2)
         self._graph: av.filter.Graph | None = None
         self._samples_in = self._samples_out = 0
 
@@ -55,8 +63,11 @@ class Encoder:
 
     def _add(self, chunks: list[Audio]) -> bytes:
         for chunk in chunks:
-            for start in range(0, len(chunk.samples), FRAME):
-                frame = av.AudioFrame.from_ndarray(chunk.samples[None, start : start + FRAME], "flt", "mono")
+            samples = np.atleast_2d(chunk.samples)
+            for start in range(0, samples.shape[1], FRAME):
+                frame = av.AudioFrame.from_ndarray(
+                    samples[:, start : start + FRAME].T.reshape(1, -1), "flt", self._layout
+                )
                 frame.sample_rate, frame.pts, frame.time_base = chunk.rate, self._samples_in, Fraction(1, chunk.rate)
                 self._samples_in += frame.samples
                 self._graph = self._graph or self._filters(chunk.rate)
@@ -79,9 +90,9 @@ class Encoder:
         # `atempo` keeps the pitch. It is at its best from half to double speed, so it is applied twice past those.
         tempos = [] if self._speed == 1 else [self._speed] if 0.5 <= self._speed <= 2 else [self._speed**0.5] * 2
         graph.link_nodes(
-            graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate)),
+            graph.add_abuffer(sample_rate=rate, format="flt", layout=self._layout, time_base=Fraction(1, rate)),
             *(graph.add("atempo", str(tempo)) for tempo in tempos),
-            graph.add("aformat", f"sample_fmts={self._stream.format.name}:sample_rates={RATE}"),
+            graph.add("aformat", f"sample_fmts={self._stream.format.name}:sample_rates={self.rate}"),
             graph.add("abuffersink"),
         ).configure()
         return graph
@@ -96,7 +107,7 @@ class Encoder:
 
     def _encode_filtered(self) -> None:
         for frame in self._filtered():
-            frame.pts, frame.time_base = self._samples_out, Fraction(1, RATE)
+            frame.pts, frame.time_base = self._samples_out, Fraction(1, self.rate)
             self._samples_out += frame.samples
             self._file.mux(self._stream.encode(frame))
 

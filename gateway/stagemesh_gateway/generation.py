@@ -38,16 +38,24 @@ def token_logprob(logprob: Logprob) -> Json:
 
 
 async def reply(
-    body: Generation, model: str, names: tuple[str, str, str], choices: Sequence[Choice], events: AsyncIterator[Event]
+    body: Generation,
+    model: str,
+    names: tuple[str, str, str],
+    choices: Sequence[Choice],
+    events: AsyncIterator[Event],
+    counted: Modality = "text",
 ) -> Response:
-    """`names` are the id's prefix, and the `object` of the whole and of the streamed form."""
+    """`names` are the id's prefix, and the `object` of the whole and of the streamed form.
+
+    `usage` is that of the output `counted`.
+    """
     head = {"id": f"{names[0]}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
     usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
 
     async def deltas() -> AsyncIterator[tuple[int, list[Json]]]:
         async for index, modality, chunks in events:
             for chunk in chunks or ():
-                if isinstance(chunk, Usage) and modality == "text":
+                if isinstance(chunk, Usage) and modality == counted:
                     usage["prompt_tokens"] += 0 if index % body.n else chunk.input_tokens  # a prompt counts once
                     usage["completion_tokens"] += chunk.output_tokens
                     usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]

@@ -16,6 +16,7 @@ from stagemesh.settings import MB, Settings
 log = logging.getLogger(__name__)
 
 OPEN_PATHS = ("/health", "/live", "/ready")
+IMAGE_FILES = "/v1/images/files/"  # a browser sends no key for these; their names cannot be guessed
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -58,7 +59,7 @@ class Guard:
         return None
 
     def _authorise(self, path: str, headers: Headers) -> None:
-        if (key := self._settings.api_key) and path not in OPEN_PATHS:
+        if (key := self._settings.api_key) and path not in OPEN_PATHS and not path.startswith(IMAGE_FILES):
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), key.encode()):
                 raise RequestError("Missing or incorrect API key.", status=401, code="invalid_api_key")

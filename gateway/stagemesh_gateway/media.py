@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 
 import av
 import numpy as np
@@ -33,21 +33,49 @@ class Decoder:
         if self._pixels > self._settings.max_pixels:
             raise RequestError(f"The images are over the limit of {self._settings.max_pixels:,} pixels.", param, 413)
 
-    def image(self, data: bytes, param: str, low_detail: bool) -> Image:
+    @contextmanager
+    def _picture(self, data: bytes, param: str) -> Iterator[PIL.Image.Image]:
         try:
             image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
             self._count_pixels(*image.size, param)
             PIL.ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I;16"):  # `convert` would clip these to white
                 image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            yield image
+        except (OSError, ValueError, SyntaxError):
+            raise RequestError(f"`{param}` is not a whole {', '.join(IMAGE_FORMATS)} image.", param) from None
+
+    def image(self, data: bytes, param: str, low_detail: bool) -> Image:
+        with self._picture(data, param) as image:
             if image.has_transparency_data:
                 image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = image.convert("RGB")
-        except (OSError, ValueError, SyntaxError):
-            raise RequestError(f"`{param}` is not a whole {', '.join(IMAGE_FORMATS)} image.", param) from None
         if low_detail:
             image.thumbnail((LOW_DETAIL, LOW_DETAIL))
         return Image(np.asarray(image), low_detail)
+
+    def mask(self, data: bytes, param: str) -> Tensor:
+        """White where to redraw. In OpenAI's `mask` that is where it is transparent, if it is anywhere."""
+        with self._picture(data, param) as image:
+            grey, alpha = np.moveaxis(np.asarray(image.convert("RGBA").convert("LA")), -1, 0)
+        marked = 255 - alpha if param == "mask" and alpha.min() < 255 else np.minimum(grey, alpha)
+        if marked.max() < 128:
+            raise RequestError(
+                f"`{param}` marks nothing to redraw: it is nowhere transparent, and nowhere white.", param
+            )
+        return marked
+
+    def frames(self, data: bytes, param: str, most: int) -> Video:
+        """The first frames, whole, for a model that redraws or continues them."""
+        kept: list[Tensor] = []
+        with _open(data, param, "video") as container:
+            pictures = islice(self._pictures(container, param), most)
+            if not (first := next(pictures, None)):
+                raise ValueError
+            for frame in chain([first], pictures):
+                self._count_pixels(first.width, first.height, param)
+                kept.append(_upright(frame, first, longest=2**31))
+            return Video(kept, min(120, max(1, float(container.streams.video[0].guessed_rate or 16))))
 
     def audio(self, data: bytes, param: str, rate: int) -> Audio:
         pieces, limit = [], self._settings.max_audio_seconds
@@ -110,8 +138,8 @@ def _duration(frame: av.VideoFrame) -> float:
     return max(float((frame.duration or 0) * (frame.time_base or 0)), 1 / 120)
 
 
-def _upright(frame: av.VideoFrame, like: av.VideoFrame) -> Tensor:
-    scale = min(1, FRAME_SIDE / max(like.width, like.height))
+def _upright(frame: av.VideoFrame, like: av.VideoFrame, longest: int = FRAME_SIDE) -> Tensor:
+    scale = min(1, longest / max(like.width, like.height))
     width, height = (max(1, round(side * scale)) for side in (like.width, like.height))
     return np.rot90(frame.to_ndarray(format="rgb24", width=width, height=height), round(like.rotation / 90))
 

@@ -1,5 +1,6 @@
-"""What the routes share: finding a model, starting a call, and the transcripts of earlier spoken replies."""
+"""What the routes share: finding a model, starting a call, and what is stored."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -13,14 +14,22 @@ from nats.js.object_store import ObjectStore
 from starlette.requests import Request
 
 from stagemesh.bus.calls import persist
+from stagemesh.bus.connection import Bus
 from stagemesh.client import Call, Client, Event
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Plan
 from stagemesh.messages import Chunk, Task
 from stagemesh.settings import Settings
+from stagemesh_gateway.files import Files
+from stagemesh_gateway.video_store import VideoStore
 
 TRANSCRIPTS, TRANSCRIPT_SECONDS = "sm-transcripts", 3600
 VOICES = "sm-voices"
+IMAGES, IMAGE_SECONDS = "sm-images", 3600
+
+
+def first_seed(seed: int | None) -> int:
+    return secrets.randbits(63) if seed is None else seed
 
 
 @dataclass(frozen=True)
@@ -29,10 +38,27 @@ class Mesh:
     client: Client
     transcripts: KeyValue
     voices: ObjectStore
+    images: Files
+    videos: VideoStore
+
+    @classmethod
+    async def open(cls, settings: Settings) -> "Mesh":
+        client = Client(bus := await Bus.connect(settings))
+        *stores, _ = await asyncio.gather(
+            bus.bucket(TRANSCRIPTS, TRANSCRIPT_SECONDS), bus.js.create_object_store(VOICES),
+            Files.open(bus, IMAGES, IMAGE_SECONDS), VideoStore.open(bus), client.registry.start(),
+        )  # fmt: skip
+        return cls(settings, client, *stores)  # type: ignore[arg-type]
 
     @staticmethod
     def of(request: Request) -> "Mesh":
         mesh: Mesh = request.scope["state"]["mesh"]
+        return mesh
+
+    @staticmethod
+    def connected(request: Request) -> "Mesh":
+        if not (mesh := Mesh.of(request)).client.bus.nc.is_connected:
+            raise RequestError("The broker cannot be reached.", status=503)
         return mesh
 
     def model(self, name: str | None) -> Model:
@@ -59,7 +85,7 @@ class Mesh:
         n: int = 1,
     ) -> AsyncIterator[Event]:
         """Runs `n` choices of each input, seeded `seed`, `seed + 1` and so on. They end with the HTTP exchange."""
-        seed = secrets.randbits(63) if seed is None else seed
+        seed = first_seed(seed)
         choices = [(chunk, (seed + i) % 2**63) for chunk in inputs for i in range(n)]
         events = self.client.stream(Call(model, task, plan, choices))
         await request.scope["cleanup"].enter_async_context(aclosing(events))

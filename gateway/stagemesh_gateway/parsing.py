@@ -1,6 +1,7 @@
 """From bytes to a checked body, with errors that name the field."""
 
 import json
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +12,8 @@ from starlette.requests import Request
 from stagemesh.errors import RequestError
 
 MAX_DEPTH, MAX_VALUES, MAX_CONTAINERS = 64, 1_100_000, 50_000
+MAX_FILES = 20
+Files = dict[str, list[tuple[bytes, str]]]  # by field: the content and the media type of each
 T = TypeVar("T", bound=BaseModel)
 
 
@@ -28,20 +31,46 @@ def parse(kind: type[T], raw: bytes) -> T:
     return validate(kind, data)
 
 
+async def read_body(request: Request, kind: type[T], file_fields: Collection[str]) -> tuple[T, Files]:
+    """JSON, or a form."""
+    if "form" not in request.headers.get("content-type", "").lower() or (await request.body()).lstrip()[:1] == b"{":
+        return parse(kind, await request.body()), {}
+    return await _read_form(request, kind, [field for field in file_fields if field in kind.model_fields], MAX_FILES)
+
+
 async def read_form(request: Request, kind: type[T], file_field: str) -> tuple[T, tuple[bytes, str] | None]:
-    """The fields of a form, and the content and media type of its one file."""
-    async with request.form(max_files=1, max_fields=64) as form:
-        file = form.get(file_field)
-        fields = {
-            key.removesuffix("[]"): form.getlist(key) if key.endswith("[]") else form[key]
-            for key in form
-            if key != file_field and form[key] != ""
-        }
-        if isinstance(file, UploadFile):
-            return validate(kind, fields), (await file.read(), file.content_type or "")
-        if file:
-            raise RequestError(f"`{file_field}` must be a file.", file_field)
-        return validate(kind, fields), None
+    """The fields of a form, and its one file."""
+    body, files = await _read_form(request, kind, [file_field], 1)
+    return body, files[file_field][0] if files else None
+
+
+async def _read_form(request: Request, kind: type[T], file_fields: Collection[str], most: int) -> tuple[T, Files]:
+    """OpenAI's SDK writes a list as `name[]`, and an object as `name[key]`."""
+    fields, files = dict[str, Any](), Files()
+    async with request.form(max_files=most, max_fields=64, max_part_size=len(await request.body()) + 1) as form:
+        for key, value in form.multi_items():
+            name, *path = key.replace("]", "").split("[")
+            if isinstance(value, UploadFile) and name in file_fields:
+                files.setdefault(name, []).append((await value.read(), value.content_type or ""))
+            elif name in file_fields and name not in kind.model_fields and value:
+                raise RequestError(f"`{name}` must be a file.", name)
+            elif value != "":
+                _put(fields, [name, *(path or [""] * (name in file_fields))], value)
+    return validate(kind, fields), files
+
+
+def _put(fields: dict[str, Any], path: list[str], value: Any) -> None:
+    name, *rest = path
+    if len(rest) > 4 or (
+        rest and not isinstance(fields.setdefault(name, {} if rest[0] else []), dict if rest[0] else list)
+    ):
+        raise RequestError(f"The form's field `{name[:100]}` is given in two shapes, or nested too deep.", name[:100])
+    if not rest:
+        fields[name] = value
+    elif rest[0]:
+        _put(fields[name], rest, value)
+    else:
+        fields[name].append({rest[-1]: value} if rest[-1] else value)
 
 
 def _check_shape(data: Any) -> None:

@@ -31,10 +31,11 @@ class Stream(Response):
         media_type: str,
         on_error: Callable[[RequestError], bytes] | None = None,
         headers: dict[str, str] | None = None,
+        status: int = 200,
     ) -> None:
         """`headers` may be added to until the first piece."""
         self._pieces, self._on_error, self._extra = pieces, on_error, {} if headers is None else headers
-        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.status_code, self.media_type, self.background = status, media_type, None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -44,7 +45,7 @@ class Stream(Response):
             if not started:
                 started = True
                 self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"} | self._extra)
-                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
         last = b""

@@ -3,7 +3,6 @@
 from fastapi import Request, Response
 
 from stagemesh.bus.registry import unserved
-from stagemesh.errors import RequestError
 from stagemesh.graph import Model
 from stagemesh_gateway.generation import Json
 from stagemesh_gateway.mesh import Mesh
@@ -12,15 +11,16 @@ from stagemesh_gateway.replies import json_reply
 
 def _card(model: Model) -> Json:
     nodes = model.nodes.values()
+    loras = [name for node in nodes for name in node.description.loras]
     return {
         "id": model.name,
         "object": "model",
         "created": int(model.created),
         "owned_by": "stagemesh",
         "input_modalities": sorted({"text", *(kind for node in nodes for kind in node.description.accepts)}),
-        "output_modalities": [node.output for node in nodes if node.output],
+        "output_modalities": model.outputs,
         "stages": {name: node.inputs for name, node in model.nodes.items()},
-    }
+    } | ({"canvas": model.canvas, "loras": loras} if model.canvas else {})
 
 
 async def models(request: Request) -> Response:
@@ -32,15 +32,8 @@ async def model(request: Request) -> Response:
     return json_reply(_card(Mesh.of(request).model(request.path_params["name"])))
 
 
-def _need_broker(request: Request) -> Mesh:
-    mesh = Mesh.of(request)
-    if not mesh.client.bus.nc.is_connected:
-        raise RequestError("The broker cannot be reached.", status=503)
-    return mesh
-
-
 async def mesh(request: Request) -> Response:
-    return json_reply(await _need_broker(request).client.registry.snapshot())
+    return json_reply(await Mesh.connected(request).client.registry.snapshot())
 
 
 async def live(request: Request) -> Response:
@@ -48,12 +41,12 @@ async def live(request: Request) -> Response:
 
 
 async def ready(request: Request) -> Response:
-    _need_broker(request)
+    Mesh.connected(request)
     return json_reply({"status": "ready"})
 
 
 async def health(request: Request) -> Response:
-    mesh = _need_broker(request)
+    mesh = Mesh.connected(request)
     registry = mesh.client.registry
     served, workers = registry.models(), await registry.workers()
     names = mesh.settings.expected_models or [*served, *registry.starting()]

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,9 @@ from stagemesh.errors import SetupError
 
 # Never code. The one pickle holds Qwen2.5-Omni's voices, and is read with `weights_only`.
 FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken", "spk_dict.pt"]
+PIPELINE = "model_index.json"  # a diffusers checkpoint, which has a folder for each of its parts
+# Such a checkpoint often holds its weights again: in one file at the top, and in other precisions.
+_COPIES = ["*.fp16*", "*.bf16*", "*.non_ema*"]
 SAMPLE = 1 << 16
 
 
@@ -53,8 +56,8 @@ class Checkpoint:
                     digest.update(stream.read(SAMPLE))
         return digest.hexdigest()
 
-    def download(self) -> Path:
-        """The local folder or file, fetched with progress bars if need be."""
+    def download(self, parts: Sequence[str] = ("*",)) -> Path:
+        """The local folder or file, fetched with progress bars if need be. Only `parts` of a pipeline get weights."""
         if self.local:
             return Path(self.model)
         from huggingface_hub import snapshot_download
@@ -68,18 +71,30 @@ class Checkpoint:
                 bars.callback(self.close)
 
         with ExitStack() as bars, self._hub() as (repo, file):
-            patterns = [file, f"{file}.json"] if file else FILES
-            return (
-                Path(snapshot_download(repo, revision=self.revision, allow_patterns=patterns, tqdm_class=Passing))
-                / file
+            wanted, unwanted = [file, f"{file}.json"] if file else FILES, None
+            if file.endswith(".safetensors"):
+                wanted = [file]
+            elif self._config_path().name == PIPELINE:
+                wanted = [kind for kind in FILES if kind != "*.safetensors"] + [f"{p}/*.safetensors" for p in parts]
+                unwanted = _COPIES
+            folder = snapshot_download(
+                repo, revision=self.revision, allow_patterns=wanted, ignore_patterns=unwanted, tqdm_class=Passing
             )
+            return Path(folder) / file
 
     def _config_path(self) -> Path:
         if self.local:
-            return Path(f"{self.model}.json") if Path(self.model).is_file() else Path(self.model, "config.json")
+            root = Path(self.model)
+            if root.is_file():
+                return Path(f"{self.model}.json")
+            return root / (PIPELINE if (root / PIPELINE).exists() else "config.json")
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
 
         with self._hub() as (repo, file):
+            with suppress(EntryNotFoundError):
+                if not file:
+                    return Path(hf_hub_download(repo, PIPELINE, revision=self.revision))
             return Path(hf_hub_download(repo, f"{file}.json" if file else "config.json", revision=self.revision))
 
     @contextmanager

@@ -13,7 +13,7 @@ from nats.js.errors import APIError
 from stagemesh.bus import jobs, wire
 from stagemesh.bus.calls import persist
 from stagemesh.bus.connection import Bus
-from stagemesh.bus.logs import CLOSED, Reader, Writer
+from stagemesh.bus.logs import CLOSED, Reader, Superseded, Writer
 from stagemesh.bus.registry import Registry, unserved
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Plan
@@ -30,10 +30,17 @@ class Call:
     task: Task
     plan: Plan
     choices: Sequence[tuple[Chunk, int]]
+    durable: tuple[str, float] | None = None
+    """The id and deadline of one request that outlives its reader. Another may take it up; only `abandon` ends it."""
 
 
 Event = tuple[int, Modality, list[Chunk] | None]
 """A choice, one of its outputs, and the next chunks of that, or None at its end."""
+
+
+def _durable(kept: str) -> Request:
+    """As much of a request as names its logs."""
+    return Request(kept, "", "video", {}, 0, 0, durable=True)
 
 
 class Client:
@@ -43,11 +50,13 @@ class Client:
 
     async def stream(self, call: Call) -> AsyncGenerator[Event, None]:
         """Closing the generator cancels every stage. A chunk may point into a worker's pool, and is valid till then."""
-        deadline = time.time() + self.bus.settings.request_timeout
+        kept, deadline = call.durable or ("", time.time() + self.bus.settings.request_timeout)
         events: asyncio.Queue[Event | Exception] = asyncio.Queue(4)  # a slow client leaves its backlog in the broker
         tasks = [asyncio.create_task(self._watch(call, deadline, events))]
         requests = [
-            Request(uuid.uuid4().hex, call.model.fingerprint, call.task, call.plan.steps, seed, deadline)
+            Request(
+                kept or uuid.uuid4().hex, call.model.fingerprint, call.task, call.plan.steps, seed, deadline, bool(kept)
+            )
             for _, seed in call.choices
         ]
         tasks += [asyncio.create_task(self._run(call, i, request, events)) for i, request in enumerate(requests)]
@@ -61,7 +70,9 @@ class Client:
         finally:
             for task in tasks:
                 task.cancel()
-            for request in requests:
+            if kept:
+                self.bus.pool.release(kept)
+            for request in () if kept else requests:
                 task = asyncio.create_task(self._close(request))
                 self._closing.add(task)
                 task.add_done_callback(self._closing.discard)
@@ -75,7 +86,7 @@ class Client:
         try:
             async with AsyncExitStack() as stack, asyncio.TaskGroup() as group:
                 for modality, stage in call.plan.outputs.items():
-                    reader = Reader(self.bus, request, stage, empty=True, skip=Prompted.__name__)
+                    reader = Reader(self.bus, request, stage, empty=not request.durable, skip=Prompted.__name__)
                     group.create_task(relay(modality, await stack.enter_async_context(reader)))
                 group.create_task(self._write(request, INPUT, call.choices[choice][0]))
                 payload = wire.store(self.bus.pool, request.id, request)
@@ -86,6 +97,10 @@ class Client:
 
     async def _write(self, request: Request, name: str, *chunks: Chunk) -> None:
         writer = Writer(self.bus, request, name)
+        if request.durable:
+            await writer.recover()
+            if writer.end:
+                return
         for output in enumerate(chunks):
             writer.append(output)
         writer.append(End("done"))
@@ -104,6 +119,14 @@ class Client:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._write(request, CLOSED), max(1, request.deadline - time.time()))
 
+    async def is_under_way(self, kept: str) -> bool:
+        """Whether the broker still has a durable request's input."""
+        return bool(await Writer(self.bus, _durable(kept), INPUT).recover())
+
+    async def abandon(self, kept: str) -> None:
+        with suppress(Superseded):  # another gateway has just done it
+            await self._write(_durable(kept), CLOSED)
+
     async def _watch(self, call: Call, deadline: float, events: asyncio.Queue[Event | Exception]) -> None:
         """Fails a call that passes its deadline, or that waits too long for a stage with no replica."""
         settings, served = self.bus.settings, time.time()
@@ -115,7 +138,8 @@ class Client:
             elif time.time() - served > settings.replica_timeout:
                 message = f"Stage {missing[0]!r} has had no replica for {settings.replica_timeout:g} s."
                 return await events.put(RequestError(message, status=503))
-        message = f"The request passed its deadline of {settings.request_timeout:g} s."
+        limit = settings.video_timeout if call.durable else settings.request_timeout
+        message = f"The request passed its deadline of {limit:g} s."
         return await events.put(RequestError(message, status=504))
 
     async def close(self) -> None:

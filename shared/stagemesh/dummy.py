@@ -10,17 +10,19 @@ import zlib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from stagemesh import plugins
+from stagemesh.checkpoint import PIPELINE, read_json
 from stagemesh.errors import SetupError
 from stagemesh.tensors import INDEX, RECIPES, SINGLE, Entry
 
 Size = Literal["tiny", "small", "full"]
 Shapes = dict[str, tuple[int, ...]]
 Layout = dict[str, dict[str, Entry]]  # the tensors of each folder
+T = TypeVar("T")
 SHARD = 4 << 30
 
 
@@ -29,10 +31,14 @@ def write_json(file: Path, content: Any) -> None:
     file.write_text(json.dumps(content, indent=1) + "\n")
 
 
+def pick(size: Size, tiny: T, small: T, full: T) -> T:
+    return {"tiny": tiny, "small": small, "full": full}[size]
+
+
 def choose_variant(variant: str | None, variants: Sequence[str]) -> str:
     """The first is the default."""
     for known in variants:
-        if (variant or known).lower().replace("-", "").replace("_", "") == known.lower():
+        if (variant or known).lower().replace("-", "").replace("_", "") == known.lower().replace("-", ""):
             return known
     raise SetupError(f"unknown variant {variant!r}; this family has {', '.join(variants)}")
 
@@ -60,7 +66,7 @@ def write(family: str, folder: Path, size: Size, variant: str | None, seed: int,
         layout: Layout = make(folder, size, variant)
         for part, entries in layout.items():
             for name, entry in entries.items():
-                entry.seed = zlib.crc32(f"{seed}/{name}".encode())
+                entry.seed = zlib.crc32(f"{seed}/{part if (folder / PIPELINE).exists() else ''}{name}".encode())
             save(folder / part, entries, weights)
     except OSError as error:
         raise SetupError(f"cannot write {folder}: {error}") from None
@@ -84,10 +90,12 @@ def save(folder: Path, entries: dict[str, Entry], weights: bool) -> None:
             shards.append([])
         shards[-1].append(name)
         total += entry.size
-    files = [f"model-{i:05}-of-{len(shards):05}.safetensors" for i in range(1, len(shards) + 1)]
+    from_diffusers = (folder.parent / PIPELINE).exists() and "_class_name" in read_json(folder / "config.json")
+    stem = "diffusion_pytorch_" if from_diffusers else ""
+    files = [f"{stem}model-{i:05}-of-{len(shards):05}.safetensors" for i in range(1, len(shards) + 1)]
     for file, names in track(list(zip(files, shards, strict=True)), "Writing", disable=len(shards) == 1):
         tensors = {name: random_tensor(entries[name], torch.device("cpu")) for name in names}
-        safetensors.torch.save_file(tensors, folder / (file if len(shards) > 1 else SINGLE), {"format": "pt"})
+        safetensors.torch.save_file(tensors, folder / (file if len(shards) > 1 else stem + SINGLE), {"format": "pt"})
     if len(shards) > 1:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+        write_json(folder / (stem + INDEX), {"metadata": {"total_size": total}, "weight_map": places})

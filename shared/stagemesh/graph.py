@@ -6,8 +6,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from stagemesh.canvas import Canvas
 from stagemesh.errors import RequestError
-from stagemesh.messages import INPUT, Modality, Params, Step, Task
+from stagemesh.messages import INPUT, Brief, Modality, Params, Step, Task
 
 
 class StageSpec(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -62,6 +63,8 @@ class Description(Struct, frozen=True):
     sample_rate: int | None = None  # of the audio that it accepts
     context_length: int | None = None
     video_fps: float | None = None  # it wants pictures at this rate and their sound, rather than a few stills
+    canvas: Canvas | None = None  # of the stage at which an image, a video or a sound starts
+    loras: tuple[str, ...] = ()
 
 
 class Node(Struct):
@@ -95,6 +98,14 @@ class Model(Struct):
     def video_fps(self) -> float | None:
         return next((fps for node in self.nodes.values() if (fps := node.description.video_fps)), None)
 
+    @property
+    def outputs(self) -> list[Modality]:
+        return [node.output for node in self.nodes.values() if node.output]
+
+    @property
+    def canvas(self) -> Canvas | None:
+        return next((canvas for node in self.nodes.values() if (canvas := node.description.canvas)), None)
+
     def honouring(self, parameter: str) -> Description | None:
         return next((n.description for n in self.nodes.values() if parameter in n.description.parameters), None)
 
@@ -123,7 +134,7 @@ class Model(Struct):
         for name, node in self.nodes.items():
             inputs = list(dict.fromkeys(source for edge in node.inputs for source in sources[edge]))
             sources[name] = [name] if name in able else inputs
-            steps[name] = Step(inputs, Params(), bulk=node.output == "audio")
+            steps[name] = Step(inputs, Params(), bulk=node.output in ("audio", "image"))
         needed = set(outputs.values())
         for name in reversed(steps):
             if name in needed:
@@ -149,4 +160,21 @@ class Model(Struct):
                     param = f"stage_params.{name}.{key}"
                     raise RequestError(f"Stage {name!r} does not support `{key}`.", param, code="unsupported_parameter")
                 setattr(steps[name].params, key, value)
+        for name, step in steps.items():
+            if (lora := step.params.lora) and lora.name not in (listed := able[name].description.loras):
+                known = f"This model has {', '.join(listed)}." if listed else "This model has none."
+                raise RequestError(f"No LoRA is named {lora.name[:100]!r}. {known}", "lora")
         return Plan(steps, outputs)
+
+    def fit(self, plan: Plan, brief: Brief, shared: bool = False) -> Params:
+        """Holds a plan against the limits of its diffusion stage, and returns what that stage will use.
+
+        `shared` says that the brief's images may be meant for an earlier stage, as in a chat.
+        """
+        params = Params()
+        for name, step in plan.steps.items():
+            if canvas := self.nodes[name].description.canvas:
+                if INPUT not in step.inputs and (brief.images or brief.video) and not shared:
+                    raise RequestError(f"In this pipeline no image or video reaches {name!r}, only a prompt.", "image")
+                params = canvas.fit(step.params, Brief("its words") if shared and INPUT not in step.inputs else brief)
+        return params

@@ -21,10 +21,11 @@ class Claim(NamedTuple):
     weights: int  # bytes on each device
     caches: bool = True  # whether it can use more memory to hold more tokens
     fraction: float | None = None  # of the device, where the user has fixed that
+    room: int = 0  # for activations, where they are far larger than a language model's
 
     def least(self, total: int) -> int:
         """Its weights, a process's context, and room for activations and graphs."""
-        return int(self.fraction * total if self.fraction else 1.05 * self.weights + 1.5 * GB)
+        return int(self.fraction * total if self.fraction else 1.05 * self.weights + 1.5 * GB + self.room)
 
 
 class Budget(NamedTuple):

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from stagemesh.errors import RequestError
 
-Task = Literal["chat", "completion", "speech", "transcription"]
+Task = Literal["chat", "completion", "speech", "transcription", "image", "video", "sound"]
 Modality = Literal["text", "audio", "image", "video", "transcript"]
 
 Tensor: TypeAlias = Any
@@ -28,8 +28,13 @@ class Chunk(Struct, omit_defaults=True):
 
 
 class Audio(Chunk):
-    samples: Tensor  # float32 [n], mono
+    samples: Tensor  # float32 [n], or from a model of music and sound, [channels, n]
     rate: int
+
+
+class Lora(Struct, frozen=True):
+    name: str
+    scale: float = 1
 
 
 class Params(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -66,6 +71,28 @@ class Params(Struct, omit_defaults=True, forbid_unknown_fields=True):
     speaker_embedding: list[float] | None = None
     x_vector_only_mode: bool | None = None
     non_streaming_mode: bool | None = None
+    negative_prompt: str | None = None  # this and the rest are for diffusion
+    width: int | None = None
+    height: int | None = None
+    num_frames: int | None = None
+    fps: float | None = None
+    seconds: float | None = None  # of video
+    audio_start: float | None = None
+    audio_length: float | None = None
+    num_inference_steps: int | None = None
+    quality: Literal["low", "medium", "lossless"] | None = None
+    guidance_scale: float | None = None
+    guidance_scale_2: float | None = None
+    true_cfg_scale: float | None = None
+    strength: float | None = None
+    flow_shift: float | None = None
+    boundary_ratio: float | None = None
+    extra_params: dict[str, Any] | None = None
+    lora: Lora | None = None
+    partial_images: int | None = None
+    progress: bool | None = None  # asks for a Progress at every step
+    vae_use_tiling: bool | None = None
+    container: Literal["mp4", "mkv"] | None = None
 
     def given(self) -> dict[str, Any]:
         return {key: value for key in self.__struct_fields__ if (value := getattr(self, key)) is not None}
@@ -76,7 +103,7 @@ class Step(Struct):
 
     inputs: list[str]
     params: Params
-    bulk: bool = False  # its log holds audio, and lives in the stream for that
+    bulk: bool = False  # its log holds audio or images, and lives in the stream for that
 
 
 class Request(Struct):
@@ -86,6 +113,7 @@ class Request(Struct):
     steps: dict[str, Step]  # only the stages that this request needs
     seed: int
     deadline: float  # Unix time
+    durable: bool = False  # a stored job, whose logs are kept for longer and apart from the others
 
     def readers_of(self, source: str) -> list[str]:
         return [name for name, step in self.steps.items() if source in step.inputs]
@@ -121,6 +149,42 @@ class Message(Struct, omit_defaults=True):
 
 class Conversation(Chunk):
     messages: list[Message]
+
+
+class Brief(Chunk):
+    """What an image, a video or a sound is made from."""
+
+    prompt: str
+    images: list[Tensor] = []  # each uint8 [height, width, 3]
+    video: Video | None = None
+    mask: list[Tensor] = []  # uint8 [height, width], white where to redraw: one for each frame, or one for all
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> "Brief":
+        """From the user's last message."""
+        parts = next((message.parts for message in reversed(conversation.messages) if message.role == "user"), [])
+        return cls("\n".join(p.text for p in parts if p.text), [p.image.pixels for p in parts if p.image])
+
+
+class Progress(Chunk):
+    share: float  # of the denoising steps, from 0 as the first one starts
+
+
+class Picture(Chunk):
+    """An image that a model made."""
+
+    pixels: Tensor  # uint8 [height, width, 3]
+    partial: bool = False  # a guess at the result, from part of the way
+
+
+class Clip(Chunk):
+    """A video that a model made, as a file."""
+
+    data: bytes
+    thumbnail: bytes  # the first frame, as WebP
+    width: int
+    height: int
+    frames: int
 
 
 class Prompt(Chunk):

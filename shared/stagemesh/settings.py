@@ -18,10 +18,12 @@ class Settings(BaseSettings):
     port: int = Field(8091, ge=1, le=65535)
     api_key: str | None = None
     allow_no_key: bool = False
+    public_url: str | None = None  # how clients reach the gateway, where its Host header does not say
     nats_url: str | None = None
     data_dir: Path = Path.home() / ".local/share/stagemesh"
 
     request_timeout: float = Field(900, gt=0)
+    video_timeout: float = Field(3600, gt=0)
     replica_timeout: float = Field(120, gt=0)
     drain_timeout: float = Field(30, ge=0)
     ack_wait: float = Field(2, gt=0)
@@ -35,6 +37,9 @@ class Settings(BaseSettings):
     max_video_seconds: float = Field(600, gt=0)
     max_pixels: int = Field(128_000_000, ge=1)
     max_voices: int = Field(1000, ge=0)
+    image_store_mb: int = Field(1024, ge=0)
+    max_videos: int = Field(1000, ge=0)
+    video_hours: float = Field(24, gt=0)
     video_frames: int = Field(8, ge=1)
     timed_video_frames: int = Field(64, ge=2)
     media_networks: list[IPv4Network | IPv6Network] = []  # private networks that media URLs may reach

@@ -19,7 +19,7 @@ from stagemesh.settings import MB, Settings
 
 log = logging.getLogger(__name__)
 
-JOBS, LOGS, BULK = "SM_JOBS", "SM_LOGS", "SM_BULK"
+JOBS, LOGS, BULK, LONG = "SM_JOBS", "SM_LOGS", "SM_BULK", "SM_LONG"
 MAX_QUEUED = 100_000
 RPC_TIMEOUT = 2.0
 
@@ -78,17 +78,18 @@ class Bus:
             self.pool.tidy(idle=30)
 
     async def _create_streams(self) -> None:
-        age = self.settings.request_timeout + 60
+        short = self.settings.request_timeout + 60
+        age = max(short, self.settings.video_timeout + 60)
         jobs = api.StreamConfig(
             JOBS, subjects=["sm.job.>"], retention=api.RetentionPolicy.WORK_QUEUE, max_age=age, duplicate_window=age,
             discard=api.DiscardPolicy.NEW, max_msgs=MAX_QUEUED, max_bytes=self.settings.log_mb * MB,
         )  # fmt: skip
         logs = [
             api.StreamConfig(
-                name, subjects=[f"sm.{name}.>"], max_age=age, max_bytes=self.settings.log_mb * MB, allow_direct=True,
+                name, subjects=[f"sm.{name}.>"], max_age=kept, max_bytes=self.settings.log_mb * MB, allow_direct=True,
                 republish=api.RePublish(src=f"sm.{name}.>", dest="sm.live.>"),
             )
-            for name in (LOGS, BULK)
+            for name, kept in ((LOGS, short), (BULK, short), (LONG, age))
         ]  # fmt: skip
         for config in (jobs, *logs):
             await self._ensure(config)
@@ -110,6 +111,8 @@ class Bus:
             "max_age": max(config.max_age, found.max_age or 0),
             "max_bytes": max(config.max_bytes, found.max_bytes or 0),
         }
+        if config.duplicate_window:
+            limits["duplicate_window"] = limits["max_age"]
         if found.evolve(**limits) != found:
             await self.js.update_stream(found.evolve(**limits))
 

@@ -49,6 +49,11 @@ class Delivery:
             await self.ack()
         self.abandon()
 
+    async def postpone(self, seconds: float) -> None:
+        self.abandon()
+        with suppress(nats.errors.Error):  # if it is lost, the job comes back sooner
+            await self.message.nak(max(0.01, seconds))
+
     async def ack(self) -> None:
         if self in self._queue.held:
             self.abandon()
@@ -57,18 +62,21 @@ class Delivery:
 
 
 class Queue:
-    def __init__(self, bus: Bus, fingerprint: str, stage: str) -> None:
+    def __init__(self, bus: Bus, stream: str, subject: str, name: str) -> None:
         self.held: set[Delivery] = set()
-        self._bus, self._name = bus, consumer_name(fingerprint, stage)
-        self._subject = f"sm.job.{fingerprint}.{stage}"
+        self._bus, self._stream, self._subject, self._name = bus, stream, subject, name
+
+    @classmethod
+    def of_stage(cls, bus: Bus, fingerprint: str, stage: str) -> "Queue":
+        return cls(bus, JOBS, f"sm.job.{fingerprint}.{stage}", consumer_name(fingerprint, stage))
 
     async def open(self) -> None:
         config = api.ConsumerConfig(
             durable_name=self._name, filter_subject=self._subject, ack_policy=api.AckPolicy.EXPLICIT,
             ack_wait=self._bus.settings.ack_wait, max_ack_pending=-1,
         )  # fmt: skip
-        await self._bus.js.add_consumer(JOBS, config)
-        self._pulls = await self._bus.js.pull_subscribe_bind(self._name, JOBS)
+        await self._bus.js.add_consumer(self._stream, config)
+        self._pulls = await self._bus.js.pull_subscribe_bind(self._name, self._stream)
 
     async def pull(self) -> Delivery | None:
         try:

@@ -19,7 +19,7 @@ from nats.aio.subscription import Subscription
 
 from stagemesh.bus import wire
 from stagemesh.bus.calls import persist
-from stagemesh.bus.connection import BULK, LOGS, RPC_TIMEOUT, Bus
+from stagemesh.bus.connection import BULK, LOGS, LONG, RPC_TIMEOUT, Bus
 from stagemesh.bus.pool import Stale
 from stagemesh.errors import RequestError
 from stagemesh.messages import CHUNK_TYPES, Chunk, End, Request
@@ -68,7 +68,7 @@ def _truncated() -> RequestError:
 class Log:
     def __init__(self, bus: Bus, request: Request, name: str) -> None:
         self.bus, self.request, self.name = bus, request, name
-        self.stream = BULK if name in request.steps and request.steps[name].bulk else LOGS
+        self.stream = LONG if request.durable else BULK if name in request.steps and request.steps[name].bulk else LOGS
         self.subject = f"sm.{self.stream}.{request.id}.{name}"
         self.sequence = 0  # of the last record read or written
 

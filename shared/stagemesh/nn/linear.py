@@ -48,16 +48,9 @@ def stored(weights: Weights, place: Placement, *names: str, biased: bool = False
     return _joined([(one["weight"], one["bias"] if biased or "bias" in one else None) for one in layers], place)
 
 
-class _Packed(nn.Module):
-    def __init__(self, multiply: Linear) -> None:
-        super().__init__()
-        self.forward = multiply
-
-
-def pack_linears(module: nn.Module, place: Placement) -> None:
-    """Gives an encoder from transformers the same layouts."""
-    for name, child in module.named_children():
-        if type(child) is nn.Linear:
-            setattr(module, name, _Packed(fuse(place, child)))
-        else:
-            pack_linears(child, place)
+def pack_linears(model: nn.Module, place: Placement) -> None:
+    """Gives a model from transformers or diffusers the same layouts. Its code may still ask a weight for its type."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.forward = fuse(place, layer)  # type: ignore[assignment]
+            layer.weight = nn.Parameter(layer.weight.new_empty(0), requires_grad=False)

@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, bus: Bus, pipeline: Pipeline, hosts: dict[str, Host]) -> None:
         self._bus, self._pipeline, self._hosts = bus, pipeline, hosts
         self._fingerprint = targets.fingerprint(pipeline)
-        self._queues = {name: jobs.Queue(bus, self._fingerprint, name) for name in hosts}
+        self._queues = {name: jobs.Queue.of_stage(bus, self._fingerprint, name) for name in hosts}
         self._assignments: set[asyncio.Task[None]] = set()
 
     def _status(self) -> WorkerInfo:

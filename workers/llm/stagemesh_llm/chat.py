@@ -9,7 +9,7 @@ import numpy as np
 from transformers import GenerationConfig
 
 from stagemesh.errors import RequestError, SetupError
-from stagemesh.messages import Chunk, Conversation, Image, Message, Params, Part, Prompt, Text, Usage
+from stagemesh.messages import Brief, Chunk, Conversation, Image, Message, Params, Part, Prompt, Text, Usage
 from stagemesh.stage import Context, Example, Job
 from stagemesh_llm.engine import Engine, EngineOptions, EngineStage, Input, Sequence, Token
 from stagemesh_llm.prompts import Prompter, too_long
@@ -179,6 +179,7 @@ class ChatStage(EngineStage):
         for part in (part for message in messages for part in message.parts):
             if part.text is None and ("audio" if part.audio else "image") not in self.description.accepts:
                 raise RequestError("A stage of this pipeline was given media that it cannot read.", "messages")
+        text = text or next((chunk.prompt for chunk in chunks if isinstance(chunk, Brief)), "")
         if text or not messages:
             messages.append(Message("user", [Part(text=text)]))
         if (system := self._system(job)) and messages[0].role != "system":

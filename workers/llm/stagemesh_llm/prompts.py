@@ -34,7 +34,9 @@ class Prompter:
         self._most_characters = engine.context_length * max(map(len, self.tokenizer.get_vocab()))
 
     def describe(self) -> Description:
-        tasks: tuple[Task, ...] = ("chat", "completion") if self.template(Params()) else ("completion",)
+        tasks: tuple[Task, ...] = ("completion",)
+        if self.template(Params()):  # ahead of a diffusion model, it writes the prompt
+            tasks = ("chat", "completion", "image", "video", "sound")
         return Description(tasks, ("image", "video") if self.processor else ())
 
     def template(self, params: Params) -> str:

@@ -3,16 +3,15 @@
 import string
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from stagemesh.dummy import Shapes, Size, write_json
+from stagemesh.dummy import Shapes, Size, pick, write_json
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
 WORDS = 151643  # the special tokens follow
 ROLES = {"user": 872, "system": 8948, "assistant": 77091}
@@ -41,10 +40,6 @@ SPEECH_RULES: dict[str, dict[str, float]] = {
     "*.scale": {"mean": 0.3}, "*.gamma": {"mean": 0.3}, "*.conv2.conv.weight": {"gain": 0.3},
     "*decoder.6.conv.weight": {"gain": 0.15}, "*decoder.6.conv.bias": {"std": 0.01},
 }  # fmt: skip
-
-
-def pick(size: Size, tiny: T, small: T, full: T) -> T:
-    return {"tiny": tiny, "small": small, "full": full}[size]
 
 
 def decoder(size: Size, full: Sequence[int], layers: tuple[int, int] = (2, 8), tiny_hidden: int = 64) -> Json:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, Qwen2_5OmniForConditionalGeneration, Qwen3OmniMoeForConditionalGeneration
 
-from stagemesh.dummy import Layout, Shapes, Size, choose_variant, recipes, write_json
+from stagemesh.dummy import Layout, Shapes, Size, choose_variant, pick, recipes, write_json
 from stagemesh_llm.qwen import dummy
-from stagemesh_llm.qwen.dummy import Json, pick
+from stagemesh_llm.qwen.dummy import Json
 from stagemesh_llm.qwen.thinker import SPEAKING_SYSTEM
 
 QWEN25_TOKENS = (

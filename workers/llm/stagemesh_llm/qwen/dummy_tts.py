@@ -5,9 +5,9 @@ from pathlib import Path
 from transformers import Qwen3Config, Qwen3Model, Qwen3OmniMoeCode2Wav
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
-from stagemesh.dummy import Layout, Shapes, Size, choose_variant, recipes, write_json
+from stagemesh.dummy import Layout, Shapes, Size, choose_variant, pick, recipes, write_json
 from stagemesh_llm.qwen import cloning, dummy
-from stagemesh_llm.qwen.dummy import Json, pick, shapes_of
+from stagemesh_llm.qwen.dummy import Json, shapes_of
 from stagemesh_llm.qwen.tts import TASK_TYPES
 
 LANGUAGES = {

@@ -1,40 +1,34 @@
-"""`stagemesh verify`: serves a checkpoint, and has its reference implementation judge what came out.
+"""Verifies a model that speaks.
 
-The server goes first and is then stopped, so the weights are in memory only once. The reference is made to follow the
-served tokens and codes, and says at each one how far it is from its own greedy choice. If it never is, the two are
-equal. Otherwise the distance tells a near-tie, which rounding decides, from a fault.
+The reference is made to follow the served tokens and codes, and says at each one how far it is from its own greedy
+choice. If it never is, the two are equal. Otherwise the distance tells a near-tie, which rounding decides, from a
+fault.
 """
 
 import asyncio
 import base64
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import aiohttp
 import msgspec
 import nats
 import numpy as np
 from nats.aio.msg import Msg
-from rich.console import Console
-from rich.table import Table
 
-from stagemesh import plugins, targets
 from stagemesh.bus import wire
 from stagemesh.bus.logs import Record
 from stagemesh.check import Check, Json
-from stagemesh.checkpoint import Checkpoint
 from stagemesh.errors import SetupError
-from stagemesh.local import broker
-from stagemesh.local.serve import STAGEMESH
 from stagemesh.messages import Codes, Cutoff, Text
+from stagemesh.verify.server import post, serving
+
+HEADINGS = "Case", "Tokens and codes", "Not equal", "Widest gap", "Audio error", "SNR, dB"
 
 
 class Result(NamedTuple):
@@ -45,26 +39,6 @@ class Result(NamedTuple):
     audio_error: float | None
     decibels: float | None
     passed: bool
-
-
-@asynccontextmanager
-async def _serving(arguments: Sequence[str], folder: Path) -> AsyncIterator[tuple[aiohttp.ClientSession, str]]:
-    port = broker.free_port()
-    env = os.environ | {"STAGEMESH_NATS_URL": "", "STAGEMESH_API_KEY": "", "STAGEMESH_REQUEST_TIMEOUT": "7200"}
-    command = [*STAGEMESH, "serve", *arguments, "--host", "127.0.0.1", "--port", str(port), "--data-dir", str(folder)]
-    with subprocess.Popen(command, env=env) as server:
-        try:
-            async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", timeout=aiohttp.ClientTimeout()) as session:
-                while True:
-                    with suppress(aiohttp.ClientError):
-                        async with session.get("/health", raise_for_status=True):
-                            break
-                    if server.poll() is not None:
-                        raise SetupError("the server did not start; its error is above")
-                    await asyncio.sleep(0.1)
-                yield session, broker.saved_url(folder)
-        finally:
-            server.send_signal(signal.SIGINT)
 
 
 async def _record(arguments: Sequence[str], cases: dict[str, Json], folder: Path) -> list[Json]:
@@ -82,17 +56,12 @@ async def _record(arguments: Sequence[str], cases: dict[str, Json], folder: Path
             elif (stage, entry.type) == ("talker", "Cutoff"):
                 case["cut"] = wire.unpack(data, Cutoff).reached
 
-    async with _serving(arguments, folder / "data") as (session, url), await nats.connect(url) as connection:
+    async with serving(arguments, folder / "data") as (session, url), await nats.connect(url) as connection:
         await connection.subscribe("sm.live.>", cb=overhear)
         await connection.flush()
         for name, body in cases.items():
             served.append({"name": name, "body": body, "tokens": [], "frames": [], "cut": False})
-            async with session.post(
-                f"/v1/{'audio/speech' if 'input' in body else 'chat/completions'}", json=body
-            ) as reply:
-                data = await reply.read()
-            if reply.status != 200:
-                raise SetupError(f"the case {name!r} got {reply.status}: {data.decode()}")
+            data = await post(session, name, "audio/speech" if "input" in body else "chat/completions", body)
             if "input" not in body:
                 data = base64.b64decode(json.loads(data)["choices"][0]["message"].get("audio", {}).get("data", ""))
             np.save(folder / f"served-{len(served) - 1}.npy", np.frombuffer(data, "<i2") / 32768)
@@ -113,16 +82,7 @@ def _judge(name: str, gaps: list[float], ours: Any, theirs: Any, exact: bool, ch
     return Result(name, len(gaps), sum(gap > 0 for gap in gaps), widest, error, decibels, passed)
 
 
-def verify(
-    target: str, revision: str | None, overrides: Sequence[str], dtype: str, python: Path | None
-) -> list[Result]:
-    pipeline = targets.resolve(target, revision)
-    checkpoints = {Checkpoint(stage.model, stage.revision) for stage in pipeline.stages.values() if stage.model}
-    if len(checkpoints) != 1:
-        raise SetupError("verify takes one checkpoint, and this pipeline has several")
-    (checkpoint,) = checkpoints
-    make, path = plugins.load("checks", checkpoint.config().get("model_type", "")), checkpoint.download()
-    check: Check = make(path)
+def verify(check: Check, path: Path, arguments: Sequence[str], dtype: str, python: Path | None) -> list[Result]:
     reference = [
         str(python or sys.executable),
         "-c",
@@ -134,8 +94,6 @@ def verify(
             f"  python -m venv reference && reference/bin/pip install {check.needs.replace('_', '-')}\n"
             "Then add --reference-python reference/bin/python"
         )
-    settings = [*(f"{stage}.dtype={dtype}" for stage in pipeline.stages), *overrides]
-    arguments = [target, *(["--revision", revision] if revision else []), *(f"--set={one}" for one in settings)]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         served = asyncio.run(_record(arguments, check.cases, folder))
@@ -148,11 +106,3 @@ def verify(
             ours, theirs = np.load(folder / f"served-{i}.npy"), np.load(folder / f"reference-{i}.npz")
             results.append(_judge(name, theirs["gaps"].tolist(), ours, theirs["audio"], bool(theirs["exact"]), check))
     return results
-
-
-def show(results: list[Result]) -> None:
-    table = Table("Case", "Tokens and codes", "Not equal", "Widest gap", "Audio error", "SNR, dB", "")
-    for name, *numbers, passed in results:
-        cells = ("-" if n is None else f"{n:.3g}" if isinstance(n, float) else str(n) for n in numbers)
-        table.add_row(name, *cells, "pass" if passed else "FAIL")
-    Console().print(table)

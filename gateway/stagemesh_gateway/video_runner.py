@@ -1,0 +1,151 @@
+"""Sees stored video jobs through. Every gateway takes them from one queue, and goes on with those of a dead one.
+
+A finished job's message is put back with a delay, and so comes round once more when the job is to be removed.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+import uuid
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+import nats.errors
+
+from stagemesh.bus import jobs
+from stagemesh.bus.logs import Superseded
+from stagemesh.client import Call
+from stagemesh.errors import RequestError
+from stagemesh.graph import Model, Plan
+from stagemesh.messages import Brief, Clip, Params, Progress
+from stagemesh.settings import Settings
+from stagemesh_gateway import briefs
+from stagemesh_gateway.mesh import Mesh
+from stagemesh_gateway.video_store import QUEUE, SUBJECT, Attempt, Changed, VideoJob
+
+log = logging.getLogger(__name__)
+
+AT_ONCE = 32  # for each gateway; the rest wait in the broker
+RETRY = 2  # seconds
+DENOISED = 95  # percent; decoding is the rest
+
+
+async def prepare(
+    settings: Settings, model: Model, job: VideoJob, uploads: briefs.Uploads
+) -> tuple[Plan, Brief, Params]:
+    params = msgspec.convert(job.params, Params).given()
+    plan = model.plan("video", set(), ["video"], params, job.stage_params)
+    canvas = model.canvas
+    assert canvas
+    most = canvas.max_frames + canvas.frame_multiple  # enough to tell that it is too long
+    brief = await asyncio.to_thread(briefs.decode, settings, job.prompt, uploads, most)
+    return plan, brief, model.fit(plan, brief)
+
+
+async def serve(mesh: Mesh) -> None:
+    queue, room = jobs.Queue(mesh.client.bus, QUEUE, SUBJECT, "gateways"), asyncio.Semaphore(AT_ONCE)
+    await queue.open()
+    async with asyncio.TaskGroup() as group:
+        group.create_task(queue.report_progress())
+        while await room.acquire():
+            while not (delivery := await queue.pull()):
+                pass
+            group.create_task(_handle(mesh, delivery)).add_done_callback(lambda _: room.release())
+
+
+async def _handle(mesh: Mesh, delivery: jobs.Delivery) -> None:
+    assert isinstance(delivery.payload, bytes)
+    name, delay = delivery.payload.decode(), float(RETRY)
+    try:
+        if not (found := await mesh.videos.find(name)):
+            await mesh.videos.remove(name)
+            return await delivery.ack()
+        job, revision = found
+        if job.status in ("queued", "in_progress"):
+            await _Making(mesh, job, revision).run()
+        if job.status in ("completed", "failed"):
+            await mesh.videos.files.remove(f"{name}.input.*")
+            delay = job.expires_at - time.time()
+    except (Changed, Superseded):
+        if await mesh.videos.find(name):  # another gateway has it, and this message with it
+            return delivery.abandon()
+    except nats.errors.Error:
+        pass
+    except Exception:
+        log.exception("%s will be tried again", name)
+        delay = 60
+    return await delivery.postpone(delay)
+
+
+class _Making:
+    def __init__(self, mesh: Mesh, job: VideoJob, revision: int) -> None:
+        self._mesh, self._job, self._revision = mesh, job, revision
+
+    async def _save(self, **changes: Any) -> None:
+        for name, value in changes.items():
+            setattr(self._job, name, value)
+        self._revision = await self._mesh.videos.save(self._job, self._revision)
+
+    async def _end(self, **changes: Any) -> None:
+        """The request is let go only after that is stored, so that a successor never adopts a cancelled one."""
+        attempt = self._job.attempt
+        if changes["status"] != "queued":
+            now = time.time()
+            changes |= {"completed_at": int(now), "expires_at": int(now + 3600 * self._mesh.settings.video_hours)}
+        await self._save(attempt=None, **changes)
+        if attempt:
+            await self._mesh.client.abandon(attempt.id)
+
+    async def run(self) -> None:
+        job, settings = self._job, self._mesh.settings
+        if not (model := self._mesh.client.registry.models().get(job.model)):
+            return await self._save(status="queued") if job.status != "queued" else None
+        try:
+            return await self._store(await self._make(model))
+        except RequestError as error:
+            # A stage with no replica, or a long wait in its queue, is no fault of the job.
+            worked = time.time() - job.attempt.started if job.attempt and job.attempt.started else 0
+            if error.status == 503 or (error.status == 504 and worked < settings.video_timeout / 2):
+                return await self._end(status="queued", progress=0)
+            code = error.code or ("invalid_request" if error.status < 500 else "server_error")
+            return await self._end(status="failed", error={"code": code, "message": error.message})
+        except Changed:
+            if job.attempt and not await self._mesh.videos.find(job.id):
+                await self._mesh.client.abandon(job.attempt.id)
+            raise
+
+    async def _make(self, model: Model) -> Clip:
+        job, client, clip = self._job, self._mesh.client, None
+        stored = b"".join([piece async for piece in self._mesh.videos.files.read(f"{job.id}.input", 0, job.input_size)])
+        plan, brief, _ = await prepare(self._mesh.settings, model, job, msgspec.msgpack.decode(stored))
+        attempt = job.attempt
+        if attempt and attempt.fingerprint == model.fingerprint and await client.is_under_way(attempt.id):
+            await self._save()  # from here on, an earlier holder's writes fail
+        else:
+            if attempt:
+                await client.abandon(attempt.id)
+            attempt = Attempt(uuid.uuid4().hex, model.fingerprint, time.time() + self._mesh.settings.video_timeout)
+            await self._save(attempt=attempt, status="queued", progress=0)
+        call = Call(model, "video", plan, [(brief, job.seed)], durable=(attempt.id, attempt.deadline))
+        async with aclosing(client.stream(call)) as events:
+            async for _, _, chunks in events:
+                for chunk in chunks or ():
+                    clip = chunk if isinstance(chunk, Clip) else clip
+                shares = [chunk.share for chunk in chunks or () if isinstance(chunk, Progress)]
+                if shares and (job.status == "queued" or int(shares[-1] * DENOISED) > job.progress):
+                    attempt.started = attempt.started or time.time()
+                    await self._save(status="in_progress", progress=max(job.progress, int(shares[-1] * DENOISED)))
+        if not clip:
+            raise RequestError("The model's last stage gave no video file.", status=500)
+        return clip
+
+    async def _store(self, clip: Clip) -> None:
+        """Under a name of its own, so that two gateways that both think they hold the job cannot mix their pieces."""
+        result, contents = secrets.token_hex(8), {"video": clip.data, "thumbnail": clip.thumbnail}
+        for variant, data in contents.items():
+            await self._mesh.videos.files.put(f"{self._job.id}.{result}.{variant}", data)
+        sizes = {variant: len(data) for variant, data in contents.items()}
+        shape = {"width": clip.width, "height": clip.height, "frames": clip.frames}
+        await self._end(status="completed", progress=100, result=result, sizes=sizes, **shape)

@@ -1,0 +1,1 @@
+"""`stagemesh verify`: serves a checkpoint, and has its reference implementation judge what came out."""

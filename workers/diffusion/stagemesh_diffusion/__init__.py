@@ -1,0 +1,1 @@
+"""Images, video and sound from diffusers' pipelines."""

@@ -1,0 +1,105 @@
+"""The third stage: latents become a picture, a video file or sound."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from stagemesh import memory
+from stagemesh.errors import RequestError, SetupError
+from stagemesh.graph import Description
+from stagemesh.messages import Audio, Chunk, Params, Picture
+from stagemesh.nn.placement import budget, thread_sharer
+from stagemesh.stage import Context, Example, GeneratorStage, Job
+from stagemesh_diffusion import tuning
+from stagemesh_diffusion.arguments import TASKS
+from stagemesh_diffusion.chunks import Latents
+from stagemesh_diffusion.clip import ClipWriter
+from stagemesh_diffusion.source import Source
+
+
+class DecodeOptions(tuning.ModelOptions):
+    vae_tiling: bool = False
+
+
+def finite(values: Tensor) -> Tensor:
+    if not values.sum().isfinite():  # it would be a black picture, or silence
+        raise RequestError("The model's output is not finite. Lower the guidance, or use a wider `dtype`.", status=500)
+    return values
+
+
+def _pixels(decoded: Tensor) -> Tensor:
+    """From [1, 3, (frames,) height, width] between -1 and 1, to uint8 [frames, height, width, 3]."""
+    frames = finite(decoded[0] if decoded.ndim == 5 else decoded[0, :, None]).movedim(0, -1)
+    return (frames * 0.5 + 0.5).clamp_(0, 1).float().mul_(255).round_().to(torch.uint8).contiguous()
+
+
+class DecodeStage(GeneratorStage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        options = self._options = context.options(DecodeOptions)
+        budget(context)
+        source, place = Source.of(context, ["vae"]), tuning.placement(options)
+        self._output, exact = source.family.output, source.family.exact_vae and options.dtype == "auto"
+        self._place = place = place._replace(dtype=torch.float32) if exact else place
+        self._vae = vae = source.load("vae", place.dtype, place.device)
+        tiles = hasattr(vae, "tiled_decode")
+        if options.vae_tiling and not tiles:
+            raise SetupError(f"option `vae_tiling`: diffusers cannot tile {type(vae).__name__}")
+        decoder, vae.encoder, vae.decoder = vae.decoder, torch.nn.Identity(), None
+        if vae.config.get("block_out_channels"):  # its convolutions are all 2D
+            decoder.to(memory_format=torch.channels_last)
+        vae.to(place.device).decoder = tuning.tune(decoder, options, place)
+        self._run, self._share = tuning.Runner(options, place), thread_sharer(context.cores, options.threads)
+        own = ("vae_use_tiling",) * tiles + ("container",) * (self._output == "video")
+        self.slots, self.description = options.slots, Description(TASKS[self._output], parameters=own)
+
+    @classmethod
+    def claim(cls, context: Context) -> memory.Claim | None:
+        return tuning.claim(context, context.options(DecodeOptions), ["vae"], 3)
+
+    def example(self) -> Example:
+        config = self._vae.config
+        if "z_dim" in config:
+            shape: tuple[int, ...] = 1, config.z_dim, 1, 8, 8
+        else:
+            shape = (
+                (1, config.latent_channels, 8, 8)
+                if "latent_channels" in config
+                else (1, config.decoder_input_channels, 8)
+            )
+        latents = Latents(torch.ones(shape), Params(num_frames=1, fps=1, audio_length=0.01))
+        return Example(self.description.tasks[0], [latents], Params())
+
+    def _decode(self, job: Job, latents: Tensor) -> Tensor:
+        self._share()
+        tiling = job.params.vae_use_tiling
+        self._vae.use_tiling = self._options.vae_tiling if tiling is None else tiling
+        finish = finite if self._output == "audio" else _pixels
+        try:
+            return self._run(lambda: finish(self._vae.decode(self._place(latents), return_dict=False)[0]))
+        finally:
+            vars(self._vae).pop("_feat_map", None)  # what a video VAE keeps between frames, if it failed among them
+
+    async def run(self, job: Job, inputs: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk, None]:
+        with ExitStack() as stack:
+            writer, frames = None, 0
+            async for chunk in inputs:
+                if not isinstance(chunk, Latents):
+                    yield chunk
+                    continue
+                params, decoded = chunk.params, self._decode(job, chunk.values)
+                if self._output == "image":
+                    yield Picture(decoded[0].numpy(), chunk.partial)
+                elif self._output == "audio":
+                    rate, start = self._vae.config.sampling_rate, params.audio_start or 0
+                    end = start + (params.audio_length or 0)
+                    yield Audio(decoded[0, :, int(start * rate) : int(end * rate)].float().numpy(), rate)
+                else:
+                    assert params.fps and params.num_frames
+                    writer = writer or stack.enter_context(ClipWriter(job.params.container, params.fps))
+                    writer.add(decoded[: params.num_frames - frames].numpy())
+                    frames += len(decoded)
+            if writer:
+                yield writer.finish()
