@@ -17,6 +17,12 @@ _SAYINGS = (
     "We spent the whole afternoon reading about {}, and nobody noticed that the rain had stopped.",
     "Tomorrow's lecture is about {}. Please bring a notebook, and arrive ten minutes early.",
 )
+_SCENES = ("A watercolour of {}, no. {}", "Evening light on {}, take {}")  # numbered, so that no cache knows them
+_DRAWN = {
+    "image": ("/images/generations", "prompt"),
+    "video": ("/videos/sync", "prompt"),
+    "sound": ("/audio/generate", "input"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,8 @@ class Workload:
     def request(self, number: int) -> tuple[str, dict[str, Any]]:
         """The path, and the arguments of aiohttp's `post`."""
         rng, fields = random.Random(f"{self.seed}/{number}"), {"model": self.model, **(self.fields or {})}
-        text = rng.choice(_SAYINGS if self.kind == "speech" else _ASKS).format(rng.choice(_TOPICS))
+        templates = _SAYINGS if self.kind == "speech" else _SCENES if self.kind in _DRAWN else _ASKS
+        text = rng.choice(templates).format(rng.choice(_TOPICS), number)
         text = self.prompts[number % len(self.prompts)] if self.prompts else text
         if self.kind == "transcription":
             assert self.audio
@@ -42,6 +49,9 @@ class Workload:
         if self.kind == "speech":
             body = {"input": text, "voice": "alloy", "response_format": "pcm", "stream_format": "audio"}
             return "/audio/speech", {"json": body | fields}
+        if self.kind in _DRAWN:
+            path, key = _DRAWN[self.kind]
+            return path, {"json": {key: text, "seed": rng.randrange(2**31)} | fields}
         fields = {"stream": True, "stream_options": {"include_usage": True}, "seed": rng.randrange(2**31)} | fields
         if self.kind == "completion":
             prompt = [rng.randrange(1000, 20000) for _ in range(self.input_tokens or 0)] or text

@@ -10,7 +10,7 @@ from stagemesh import memory
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.graph import Description
 from stagemesh.messages import Audio, Chunk, Params, Picture
-from stagemesh.nn.placement import budget, thread_sharer
+from stagemesh.nn.placement import budget
 from stagemesh.stage import Context, Example, GeneratorStage, Job
 from stagemesh_diffusion import tuning
 from stagemesh_diffusion.arguments import TASKS
@@ -51,7 +51,8 @@ class DecodeStage(GeneratorStage):
         if vae.config.get("block_out_channels"):  # its convolutions are all 2D
             decoder.to(memory_format=torch.channels_last)
         vae.to(place.device).decoder = tuning.tune(decoder, options, place)
-        self._run, self._share = tuning.Runner(options, place), thread_sharer(context.cores, options.threads)
+        tuning.share_cores(context, options, place, decoder)
+        self._run = tuning.Runner(options, place)
         own = ("vae_use_tiling",) * tiles + ("container",) * (self._output == "video")
         self.slots, self.description = options.slots, Description(TASKS[self._output], parameters=own)
 
@@ -73,7 +74,6 @@ class DecodeStage(GeneratorStage):
         return Example(self.description.tasks[0], [latents], Params())
 
     def _decode(self, job: Job, latents: Tensor) -> Tensor:
-        self._share()
         tiling = job.params.vae_use_tiling
         self._vae.use_tiling = self._options.vae_tiling if tiling is None else tiling
         finish = finite if self._output == "audio" else _pixels

@@ -12,7 +12,7 @@ from stagemesh import memory
 from stagemesh.errors import EngineDead
 from stagemesh.graph import Description
 from stagemesh.messages import Chunk, Params
-from stagemesh.nn.placement import budget, thread_sharer
+from stagemesh.nn.placement import budget
 from stagemesh.stage import Context, Example, Job, Stage
 from stagemesh_diffusion import arguments, rows, team, tuning
 from stagemesh_diffusion.chunks import Conditioning
@@ -57,10 +57,11 @@ class DenoiseStage(Stage):
         else:
             place = tuning.placement(options, devices[0])
             on_cpu, self._denoiser = place.is_cpu, Denoiser(source, options, place)
+            tuning.share_cores(context, options, place, *self._denoiser.models.values())
         self._dtype = getattr(torch, options.dtype.replace("auto", "float32" if on_cpu else "bfloat16"))
         # Past these a device is fully used, and a larger batch only makes each step longer.
         self._most_tokens = (options.batch_tokens or (2048 if on_cpu else 16384)) * options.guidance_parallel
-        self._share, self._runs = thread_sharer(context.cores, options.threads), dict[Job, Run]()
+        self._runs: dict[Job, Run] = {}
         own = ("lora", "progress", *(("partial_images",) if source.family.output == "image" else ()))
         self.description = Description(
             arguments.TASKS[source.family.output], parameters=own, loras=tuple(options.loras)
@@ -98,7 +99,6 @@ class DenoiseStage(Stage):
         waiting = [self._waiting(run, row, now) for run, row in pending]
         if not (batch := [pending[i] for i in next_batch(waiting, self._most_tokens, self._options.guidance_parallel)]):
             return False
-        self._share()
         for run, _ in batch:
             run.note_start()
         self._compute(batch)
@@ -112,7 +112,7 @@ class DenoiseStage(Stage):
         tokens = rows.tokens(row.kwargs)
         # Whether a step is skipped is decided for a whole batch, so with a step cache each branch goes alone.
         kind = row if self._options.step_cache else row.kind
-        return Waiting(kind, tokens, run.steps_left * len(run.rows) * tokens, now - run.born)
+        return Waiting(kind, tokens, run.steps * len(run.rows), run.steps_left * len(run.rows), now - run.born)
 
     def _compute(self, batch: list[tuple[Run, Row]]) -> None:
         """A batch that fails is tried again in halves, so that only the request at fault fails."""

@@ -19,7 +19,7 @@ from stagemesh import memory
 from stagemesh.errors import RequestError
 from stagemesh.graph import Description
 from stagemesh.messages import Brief, Chunk, Conversation, Params, Text
-from stagemesh.nn.placement import budget, thread_sharer
+from stagemesh.nn.placement import budget
 from stagemesh.stage import Context, Example, GeneratorStage, Job
 from stagemesh_diffusion import arguments, tuning
 from stagemesh_diffusion.chunks import Conditioning
@@ -90,7 +90,7 @@ class _Cache:
 class Encoders:
     """The models that run before the first step."""
 
-    def __init__(self, source: Source, options: EncodeOptions, sees: bool) -> None:
+    def __init__(self, context: Context, source: Source, options: EncodeOptions) -> None:
         family, place = source.family, tuning.placement(options)
         self.place, self._run, self._cache = place, tuning.Runner(options, place), _Cache(options.cache_mb << 20)
         self.parts = {part: source.load(part) for part in source.parts if "tokenizer" in part or "processor" in part}
@@ -99,7 +99,7 @@ class Encoders:
             if hasattr(model, "lm_head"):  # only the states are wanted
                 model.lm_head = nn.Identity()
             if part.startswith("text_encoder"):
-                tuning.tune(model, options, place)
+                tuning.share_cores(context, options, place, tuning.tune(model, options, place))
             else:
                 model.to(place.device)
         # Of several text encoders the last reads the most. The others are CLIP's, which sum up the first 77 tokens.
@@ -108,10 +108,11 @@ class Encoders:
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self._watch(self.parts[main], tokenizer.pad_token_id, family.window, family.drops_padding)
         self._control = re.compile("|".join(map(re.escape, tokenizer.get_added_vocab())))
-        if sees:
+        if family.edit:
             self._vae = source.load("vae", torch.float32 if family.exact_vae else place.dtype, place.device)
             self._vae.decoder = nn.Identity()
             self._vae.to(place.device).use_tiling = options.vae_tiling
+            tuning.share_cores(context, options, place, self._vae.encoder)
 
     def as_text(self, prompt: str) -> str:
         """A zero-width space keeps a control token in a prompt from being read as one."""
@@ -172,8 +173,8 @@ class EncodeStage(GeneratorStage):
         self._source = source = Source.of(context, (*ENCODERS, "vae"))
         self.slots, self.description = options.slots, _describe(source, options)
         assert self.description.canvas
-        self._canvas, self._share = self.description.canvas, thread_sharer(context.cores, options.threads)
-        self._encoders = Encoders(source, options, sees=bool(source.family.edit))
+        self._canvas = self.description.canvas
+        self._encoders = Encoders(context, source, options)
 
     @classmethod
     def claim(cls, context: Context) -> memory.Claim | None:
@@ -186,7 +187,6 @@ class EncodeStage(GeneratorStage):
         brief, rewritten = await read_brief(inputs)
         params, as_text = self._canvas.fit(job.params, brief), self._encoders.as_text
         params.negative_prompt = params.negative_prompt and as_text(params.negative_prompt)
-        self._share()
         script = _Recording(
             self._source, self._encoders.place.dtype, params, replace(brief, prompt=as_text(brief.prompt)), job.seed
         )

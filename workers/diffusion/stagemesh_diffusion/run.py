@@ -96,6 +96,10 @@ class Run(_Replay):
     def steps_left(self) -> int:
         return max(1, self._passes_left * self.bar.total - self._steps_in_pass)
 
+    @property
+    def steps(self) -> int:
+        return self._steps + self.steps_left
+
     def advance(self) -> None:
         """Goes on until the pipeline needs the output of `rows`, or ends."""
         self.rows.clear()

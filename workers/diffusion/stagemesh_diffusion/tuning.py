@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from stagemesh import memory
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.nn.linear import pack_linears
-from stagemesh.nn.placement import DeviceOptions, Placement, find_device
+from stagemesh.nn.placement import DeviceOptions, Placement, find_device, thread_sharer
 from stagemesh.stage import Context
 from stagemesh_diffusion.source import Folder
 
@@ -68,6 +68,18 @@ def tune(model: Any, options: ModelOptions, place: Placement) -> Any:
     elif place.is_cpu and place.dtype == torch.float32 and not quantize:  # 16-bit models keep some layers wider
         pack_linears(model, place)
     return model
+
+
+def share_cores(context: Context, options: ModelOptions, place: Placement, *models: nn.Module) -> None:
+    """Before each block, since another stage's work starts and ends in far less than one of these models' calls."""
+    share = thread_sharer(context.cores, options.threads)
+    if not place.is_cpu:  # what is left for the CPU is small, and would lose more at a barrier than it gains
+        torch.set_num_threads(options.threads or min(8, torch.get_num_threads()))
+        return
+    for model in models:
+        stacks = [] if options.compile else [one for one in model.modules() if isinstance(one, nn.ModuleList)]
+        for module in (model, *(block for stack in stacks for block in stack if next(block.children(), None))):
+            module.register_forward_pre_hook(torch.compiler.disable(lambda *_: share()))
 
 
 def offload(model: nn.Module, place: Placement) -> None:

@@ -17,7 +17,7 @@ from stagemesh import memory
 from stagemesh.canvas import Canvas
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.messages import Audio, Brief, Chunk, Params, Picture, Progress, Text
-from stagemesh.nn.placement import Positive, budget, thread_sharer
+from stagemesh.nn.placement import Positive, budget
 from stagemesh.stage import Context, GeneratorStage, Job
 from stagemesh_diffusion import arguments, catalog, tuning
 from stagemesh_diffusion.clip import ClipWriter
@@ -70,10 +70,8 @@ class WholeStage(GeneratorStage):
             if not hasattr(models.get("vae"), "tiled_decode"):
                 raise SetupError(f"option `vae_tiling`: diffusers cannot tile the decoder of {kind.__name__}")
             pipeline.vae.enable_tiling()
-        self._run, self._share = (
-            tuning.Runner(replace(options, compile=False), place),
-            thread_sharer(context.cores, options.threads),
-        )
+        self._run = tuning.Runner(replace(options, compile=False), place)
+        tuning.share_cores(context, options, place, *models.values())
         self._output = output_of(kind)
         rates = (
             model.config.get("sampling_rate")
@@ -131,7 +129,6 @@ class WholeStage(GeneratorStage):
         pipeline.progress_bar = bar
         for part in self._denoisers:
             self._adapters.use(part, params.lora)
-        self._share()
         try:
             output = self._run(lambda: pipeline(**arguments.conform(kind, call), return_dict=False))
         except ValueError as error:
