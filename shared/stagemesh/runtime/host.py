@@ -41,6 +41,11 @@ class Host:
     def has_room(self) -> bool:
         return len(self.sinks) + len(self.expected) < self.stage.slots
 
+    async def room(self) -> None:
+        while not self.has_room:
+            self.freed.clear()
+            await self.freed.wait()
+
     def unexpect(self, request: str) -> None:
         self.expected.discard(request)
         self.freed.set()

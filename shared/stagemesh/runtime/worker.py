@@ -64,9 +64,7 @@ class Worker:
     async def _pull(self, stage: str) -> None:
         host = self._hosts[stage]
         while True:
-            while not host.has_room:
-                host.freed.clear()
-                await host.freed.wait()
+            await host.room()
             if not (delivery := await self._queues[stage].pull()):
                 continue
             try:
@@ -74,6 +72,7 @@ class Worker:
             except Stale:  # a large request, whose gateway has let go of it or cannot be reached just now
                 await delivery.give_up()
                 continue
+            await host.room()  # a stage in this process may have handed a request over meanwhile
             host.expected.add(request.id)
             task = asyncio.create_task(self._work(stage, delivery, request))
             self._assignments.add(task)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from diffusers import CacheMixin
 from diffusers.hooks import FirstBlockCacheConfig, apply_first_block_cache
+from diffusers.hooks._helpers import TransformerBlockRegistry
 from torch import Tensor
 
 from stagemesh.errors import SetupError
@@ -23,7 +24,7 @@ class DenoiseOptions(tuning.LinearOptions):
     slots: Positive = 32
     batch_tokens: Positive | None = None
     loras: Listed = {}  # noqa: RUF012
-    step_cache: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    step_cache: Annotated[float, msgspec.Meta(gt=0)] | None = None
     context_parallel: Positive = 1
     guidance_parallel: Literal[1, 2] = 1
     devices: list[str] | None = None
@@ -52,6 +53,8 @@ class Denoiser:
         if not self._family.caches_steps:
             raise SetupError(f"option `step_cache`: diffusers cannot cache the steps of {type(model).__name__}")
         apply_first_block_cache(model, FirstBlockCacheConfig(threshold))
+        if hasattr(model, "noise_refiner"):  # Z-Image's blocks call their input `x`, which the cache does not expect
+            TransformerBlockRegistry.get(type(model.layers[0]))._cached_parameter_indices = {"hidden_states": 0}
         registries = (module._diffusers_hook for module in model.modules() if hasattr(module, "_diffusers_hook"))
         self._memos.append(next(iter(next(registries).hooks.values())).state_manager._state_cache)
 

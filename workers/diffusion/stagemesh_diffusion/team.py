@@ -1,7 +1,7 @@
 """One denoiser over several devices, with a process for each.
 
 Guidance parallelism deals a step's branches out to groups of devices. Within a group, context parallelism splits each
-branch's tokens, by diffusers' Ulysses attention. The stage itself holds no device and joins no collective, so it
+branch's tokens. The stage itself holds no device and joins no collective, so it
 cannot hang in one, and it can replace a team whose members have fallen out of step.
 """
 
@@ -15,18 +15,14 @@ from typing import Any
 
 import msgspec
 import torch
-import torch.distributed as dist
-from diffusers import ContextParallelConfig, ParallelConfig
-from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 
 from stagemesh.errors import EngineDead, RequestError, SetupError
 from stagemesh.graph import StageSpec
 from stagemesh.messages import End, Lora
 from stagemesh.nn.placement import find_device
 from stagemesh.stage import Context
-from stagemesh_diffusion import tuning
+from stagemesh_diffusion import splitting, tuning
 from stagemesh_diffusion.denoiser import Batch, DenoiseOptions, Denoiser
 from stagemesh_diffusion.source import TRANSFORMERS, Source
 
@@ -39,21 +35,6 @@ def devices(options: DenoiseOptions) -> list[str]:
         return [str(find_device(options.devices[0] if options.devices else options.device))]
     names = options.devices or [kind if kind == "cpu" else f"{kind}:{i}" for i in range(count)]
     return [str(find_device(name)) for name in names]
-
-
-def _plan(model: Any) -> dict[str, Any] | None:
-    """Where a model's tokens are split and gathered."""
-    if hasattr(model, "noise_refiner"):  # diffusers has none for Z-Image, which is three stacks of one block
-        split, plan = ContextParallelInput(1), dict[str, Any]()
-        for stack in ("noise_refiner", "context_refiner", "layers"):
-            plan |= {f"{stack}.0": {"x": split}, f"{stack}.*": {"freqs_cis": split}}
-            plan[f"{stack}.-1"] = ContextParallelOutput(1)
-        return plan
-    blocks = len(getattr(model, "blocks", ()))  # Helios's names 40 of them, however many there are
-    absent = tuple(f"blocks.{i}." for i in range(blocks, 40))
-    return (
-        {name: one for name, one in model._cp_plan.items() if not name.startswith(absent)} if model._cp_plan else None
-    )
 
 
 def _send(pipe: Connection, message: Any) -> None:
@@ -70,7 +51,7 @@ class Team:
         if options.step_cache:
             raise SetupError("option `step_cache` cannot go with several devices, which would disagree on what to skip")
         outline = next(source.outlines[part] for part in TRANSFORMERS if part in source.outlines)
-        if options.context_parallel > 1 and not _plan(outline):
+        if options.context_parallel > 1 and not splitting.plan(outline)[0]:
             raise SetupError(f"option `context_parallel`: diffusers cannot split {type(outline).__name__}")
         self._spec, self._devices, self._width = context.spec, devices(options), options.context_parallel
         self._members: dict[Connection, subprocess.Popen[bytes]] = {}
@@ -153,19 +134,7 @@ def _join(spec: Any, device: str, meeting: str, rank: int) -> Denoiser:
     place, width = tuning.placement(options, device), options.context_parallel
     denoiser = Denoiser(Source.of(context, TRANSFORMERS), options, place)
     if width > 1:
-        backend = (
-            "gloo"
-            if place.is_cpu
-            else f"cpu:gloo,{place.device.type}:{dist.get_default_backend_for_device(place.device)}"
-        )
-        dist.init_process_group(backend, init_method=f"file://{meeting}", rank=rank, world_size=width)
-        config = ParallelConfig(ContextParallelConfig(ulysses_degree=width, ulysses_anything=True))
-        # `enable_parallelism` would choose the device itself, and cannot choose a CPU.
-        mesh = init_device_mesh(place.device.type, (1, width), mesh_dim_names=("ring", "ulysses"))
-        config.setup(rank, width, place.device, mesh=mesh)
-        for model in denoiser.models.values():
-            model._parallel_config = config
-            model._apply_context_parallel(config, _plan(model))
+        splitting.split(list(denoiser.models.values()), place, meeting, rank, width)
     return denoiser
 
 
