@@ -1,4 +1,4 @@
-"""Checks and times the Qwen families on this machine's GPU. It downloads nothing.
+"""Checks and times the large families on this machine's GPU. It downloads nothing.
 
 The checks run on tiny checkpoints. The timings are through HTTP, on random weights that are drawn on the device.
 """
@@ -17,6 +17,19 @@ from stagemesh.bench import load, report, workload
 TESTS = Path(__file__).parents[1] / "tests"
 SECONDS = 7  # of each piece of speech
 LOADS = {"qwen3-tts": (1, 64, 256), "qwen3-omni": (1, 100), "qwen2.5-omni": (1, 16)}
+# Each is timed at its own default size, but a video is short, and every request has at most a few steps.
+DRAWN = {
+    "z-image": ("image", {}), "flux": ("image", {"num_inference_steps": 8}),
+    "sd3": ("image", {"num_inference_steps": 8}),
+    "qwen-image": ("image", {"num_inference_steps": 4}), "stable-audio": ("sound", {"num_inference_steps": 20}),
+    "wan2.2": ("video", {"num_inference_steps": 4, "num_frames": 33}),
+    "wan-vace": ("video", {"num_inference_steps": 4, "num_frames": 33}),
+    "helios": ("video", {"num_inference_steps": 4, "num_frames": 33}),
+}  # fmt: skip
+TUNINGS = {
+    "plain": [], "compile": ["denoise.compile=true", "decode.compile=true"], "offload": ["denoise.offload=true"],
+    "compile, fp8": ["denoise.compile=true", "denoise.quantize=fp8-dynamic"],
+}  # fmt: skip
 
 
 def dummy(family, folder, *options):
@@ -32,7 +45,7 @@ def checks(folder, families):
             checkpoint = dummy(family, folder)
             for dtype in "float32", "bfloat16":
                 command = [*STAGEMESH, "verify", checkpoint, "--dtype", dtype]
-                yield f"{family} in {dtype} follows transformers", subprocess.run(command).returncode
+                yield f"{family} in {dtype} follows its reference", subprocess.run(command).returncode
 
 
 def timings(folder, family, size, most):
@@ -51,9 +64,21 @@ def timings(folder, family, size, most):
             yield family, count, summary["audio_seconds_per_s"], first, factor, summary["underruns"]
 
 
+def drawing_timings(folder, family, size, tunings):
+    checkpoint, (kind, fields) = dummy(family, folder, "--size", size, "--no-weights"), DRAWN[family]
+    for tuning in tunings:
+        with serve(checkpoint, *(f"--set={one}" for one in TUNINGS[tuning])) as url:
+            for count in 1, 4:
+                samples = load.run(load.Server(url), workload.Workload(kind, family, fields=fields), 2 * count, count)
+                assert not any(sample.error for sample in samples), samples
+                seconds = max(sample.end for sample in samples) - min(sample.start for sample in samples)
+                yield family, tuning, count, seconds / len(samples)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--families", nargs="+", choices=[*LOADS, *DRAWN], default=[*LOADS, *DRAWN])
+    parser.add_argument("--tunings", nargs="+", choices=TUNINGS, default=["plain", "compile"])
     parser.add_argument("--only", choices=["checks", "timings"])
     parser.add_argument("--size", default="full", help="with tiny, a CPU can try this script")
     parser.add_argument("--most-streams", type=int, default=256)
@@ -66,6 +91,10 @@ def main():
         show(["Check", "Result"], [(name, "FAIL" if failed else "pass") for name, failed in failures])
     for family in args.families if args.only != "checks" else ():
         with tempfile.TemporaryDirectory() as folder:
+            if family in DRAWN:
+                rows = list(drawing_timings(Path(folder), family, args.size, args.tunings))
+                show(["Model", "Options", "Clients", "Seconds for each result"], rows)
+                continue
             rows = list(timings(Path(folder), family, args.size, args.most_streams))
         show(["Model", "Streams", "Audio s/s", "First audio, s", "Real-time factor", "Underruns"], rows)
     sys.exit(any(failed for _, failed in failures))

@@ -1,4 +1,4 @@
-"""Every Qwen stage, built as for a GPU and in a GPU's types, on a CPU that only keeps the books."""
+"""Every stage of the large families, built as for a GPU and in a GPU's types, on a CPU that only keeps the books."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,7 +9,7 @@ import torch
 from in_process import Run, complete, load_stage
 from pretend_gpu import GPU, PretendGpu
 from stagemesh.bus import wire
-from stagemesh.messages import Audio, Conversation, Image, Message, Part, Text, Video
+from stagemesh.messages import Audio, Brief, Conversation, Image, Message, Part, Text, Video
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real one")]
 
@@ -48,3 +48,28 @@ def test_no_stage_mixes_the_devices(dummy, monkeypatch, family, variant, params)
         assert len(books.moved) > 20
         chunks = [wire.unpack(memoryview(b"".join(wire.pack(chunk))), type(chunk)) for chunk in sent]
     assert np.concatenate([chunk.samples for chunk in chunks if isinstance(chunk, Audio)]).std() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        ("z-image", None), ("qwen-image", None), ("flux", None), ("flux", "2-klein-base"), ("sd3", None),
+        ("wan2.2", "I2V-A14B"), ("wan-vace", None), ("helios", None), ("stable-audio", None),
+    ],
+)  # fmt: skip
+def test_no_diffusion_stage_mixes_the_devices(dummy, monkeypatch, family, variant):
+    folder, chunks = dummy(family, variant), [Brief("a cup", [PICTURE] * (family != "stable-audio"))]
+    asked = {
+        "num_inference_steps": 3,
+        "true_cfg_scale"
+        if "true_cfg_scale" in load_stage(folder, "encode").description.parameters
+        else "guidance_scale": 3,
+    }
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: GPU)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    for name in "encode", "denoise", "decode":
+        with PretendGpu() as books:
+            (sent,) = complete([Run(stage := load_stage(folder, name), chunks, **asked)])
+            assert len(books.moved) > 20 and stage
+        chunks = [wire.unpack(memoryview(b"".join(wire.pack(chunk))), type(chunk)) for chunk in sent]
+    assert {type(chunk).__name__ for chunk in chunks} & {"Picture", "Clip", "Audio"}

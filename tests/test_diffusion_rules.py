@@ -1,11 +1,13 @@
-"""The denoiser's schedule and a model's limits, with no tensors."""
+"""The denoiser's schedule, a model's limits and what is downloaded, with no tensors."""
 
 import re
 
+from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stagemesh.canvas import Canvas
+from stagemesh.checkpoint import Checkpoint
 from stagemesh.errors import RequestError
 from stagemesh.messages import Brief, Params
 from stagemesh_diffusion.schedule import Waiting, next_batch
@@ -68,3 +70,23 @@ def test_the_size_that_a_refusal_suggests_is_accepted(width, height):
 def test_seconds_become_the_nearest_valid_number_of_frames(seconds):
     frames = VIDEO.fit(Params(seconds=seconds), Brief("a wave")).num_frames
     assert frames % 4 == 1 and abs(frames - seconds * 16) <= 2
+
+
+def test_a_stage_fetches_its_own_weights_and_no_copies(monkeypatch, tmp_path):
+    hub = [
+        "model_index.json", "flux1-dev.safetensors", "pipeline.py", "tokenizer/spiece.model", "vae/config.json",
+        "vae/diffusion_pytorch_model.safetensors", "vae/diffusion_pytorch_model.fp16.safetensors",
+        "vae/diffusion_pytorch_model.bin", "transformer/config.json", "transformer/diffusion_pytorch_model.safetensors",
+    ]  # fmt: skip
+    fetched = []
+
+    def snapshot(repo, allow_patterns, ignore_patterns, **_):
+        fetched[:] = filter_repo_objects(hub, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, file, **_: tmp_path / file)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    Checkpoint("maker/painter").download(["vae"])
+    assert fetched == [hub[i] for i in (0, 3, 4, 5, 8)]
+    Checkpoint("maker/painter").download()
+    assert fetched == [hub[i] for i in (0, 3, 4, 5, 8, 9)]

@@ -159,7 +159,7 @@ def test_masks_and_pictures_as_users_save_them(gateway):
     assert same_picture(edit(gateway, upload(photo().rotate(90), exif=exif), mask=upload(holed)), expected)
     address = {"image_url": url_part("image", image_file(photo()))["image_url"]["url"]}
     body = {
-        "prompt": "\ufeffa cup",
+        "prompt": "\ufeffa cup \r\n",
         "seed": 1,
         "images": [address],
         "mask": url_part("image", image_file(holed))["image_url"],
@@ -220,7 +220,7 @@ def test_wrong_edits_and_prompts(gateway):
         ({"image": ("a.png", b"no picture")}, "not a whole"),
         ({"image": upload(photo()), "mask": upload(PIL.Image.new("RGBA", (32, 32)))}, "must be 64x64"),
         ({"image": upload(photo()), "mask": upload(PIL.Image.new("L", (64, 64)))}, "marks nothing"),
-        ({"image": upload(photo(8000, 1))}, "is not valid"),
+        ({"image": upload(photo(800, 64))}, "8 times as long"),
     ):
         with pytest.raises(openai.BadRequestError, match=words):
             edit(gateway, **arguments)

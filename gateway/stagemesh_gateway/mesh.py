@@ -29,7 +29,7 @@ IMAGES, IMAGE_SECONDS = "sm-images", 3600
 
 
 def first_seed(seed: int | None) -> int:
-    return secrets.randbits(63) if seed is None else seed
+    return secrets.randbits(53) if seed is None else seed  # a video job shows it, and JavaScript must not round it
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Sees stored video jobs through. Every gateway takes them from one queue, and goes on with those of a dead one.
 
-A finished job's message is put back with a delay, and so comes round once more when the job is to be removed.
+A finished job's message is put back with a delay, and so comes round again when the job is to be removed.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ import msgspec
 import nats.errors
 
 from stagemesh.bus import jobs
+from stagemesh.bus.calls import persist
 from stagemesh.bus.logs import Superseded
 from stagemesh.client import Call
 from stagemesh.errors import RequestError
@@ -46,18 +47,32 @@ async def prepare(
 
 async def serve(mesh: Mesh) -> None:
     queue, room = jobs.Queue(mesh.client.bus, QUEUE, SUBJECT, "gateways"), asyncio.Semaphore(AT_ONCE)
-    await queue.open()
+    await persist(queue.open)
+    running: set[str] = set()
+
+    async def take(delivery: jobs.Delivery, name: str) -> None:
+        try:
+            await _handle(mesh, delivery, name)
+        finally:
+            running.discard(name)
+            room.release()
+
     async with asyncio.TaskGroup() as group:
         group.create_task(queue.report_progress())
         while await room.acquire():
             while not (delivery := await queue.pull()):
                 pass
-            group.create_task(_handle(mesh, delivery)).add_done_callback(lambda _: room.release())
+            assert isinstance(delivery.payload, bytes)
+            if (name := delivery.payload.decode()) in running:  # the broker was away for a while, and sent it again
+                delivery.abandon()
+                room.release()
+            else:
+                running.add(name)
+                group.create_task(take(delivery, name))
 
 
-async def _handle(mesh: Mesh, delivery: jobs.Delivery) -> None:
-    assert isinstance(delivery.payload, bytes)
-    name, delay = delivery.payload.decode(), float(RETRY)
+async def _handle(mesh: Mesh, delivery: jobs.Delivery, name: str) -> None:
+    delay = float(RETRY)
     try:
         if not (found := await mesh.videos.find(name)):
             await mesh.videos.remove(name)
@@ -67,7 +82,7 @@ async def _handle(mesh: Mesh, delivery: jobs.Delivery) -> None:
             await _Making(mesh, job, revision).run()
         if job.status in ("completed", "failed"):
             await mesh.videos.files.remove(f"{name}.input.*")
-            delay = job.expires_at - time.time()
+            delay = min(600, job.expires_at - time.time())  # not for a day, as it may be deleted before then
     except (Changed, Superseded):
         if await mesh.videos.find(name):  # another gateway has it, and this message with it
             return delivery.abandon()

@@ -20,6 +20,7 @@ class Canvas(Struct, frozen=True, omit_defaults=True):
     max_frames: int
     multiple: int = 16  # of each side
     max_side: int = 4096
+    min_steps: int = 1
     step_multiple: int = 1
     frame_multiple: int = 1  # the first frame comes on top of these
     max_seconds: float | None = None  # of sound
@@ -61,6 +62,11 @@ class Canvas(Struct, frozen=True, omit_defaults=True):
         if not least <= len(brief.images) <= most:
             count = f"{least} to {most}" if least < most else most
             raise RequestError(f"This model takes {count} input images, and got {len(brief.images)}.", "image")
+        for short, long in (sorted(image.shape[:2]) for image in brief.images):
+            if short < 16 or long > 8 * short:
+                raise RequestError(
+                    "An image must be at least 16x16, and at most 8 times as long as it is wide.", "image"
+                )
         if brief.video and not self.takes_video:
             raise RequestError("This model takes no input video.", "video_reference")
         if strength is not None and not brief.images:
@@ -99,14 +105,14 @@ class Canvas(Struct, frozen=True, omit_defaults=True):
             )
 
     def _fit_steps(self, params: Params, given: Params) -> None:
-        unit, steps = self.step_multiple, params.num_inference_steps
+        unit, least, steps = self.step_multiple, max(self.min_steps, self.step_multiple), params.num_inference_steps
         if steps and (share := _SHARE_OF_STEPS.get(params.quality or "")):
             if given.num_inference_steps:
                 raise RequestError("`quality` and `num_inference_steps` both set the steps; give one.", "quality")
-            steps = params.num_inference_steps = max(1, round(steps * share / unit)) * unit
-        if steps is not None and (steps % unit or not unit <= steps <= self.max_steps):
+            steps = params.num_inference_steps = max(least, round(steps * share / unit) * unit)
+        if steps is not None and (steps % unit or not least <= steps <= self.max_steps):
             each = f", and a multiple of {unit}" if unit > 1 else ""
-            message = f"`num_inference_steps` must be from {unit} to {self.max_steps}{each}."
+            message = f"`num_inference_steps` must be from {least} to {self.max_steps}{each}."
             raise RequestError(message, "num_inference_steps")
 
     def _fit_frames(self, params: Params, given: Params, brief: Brief) -> None:
@@ -133,6 +139,8 @@ class Canvas(Struct, frozen=True, omit_defaults=True):
                 f"{most / params.fps:.3g} seconds at {params.fps:g} a second. This one would have {frames}.",
                 param,
             )
+        if frames is not None and frames <= (needed := unit * (len(brief.images) - 1)):
+            raise RequestError(f"With this many images, a video needs at least {needed + 1} frames.", param)
 
     def _check_guidance(self, params: Params, given: Params) -> None:
         if not self.guided and (given.guidance_scale or 0) > 1:

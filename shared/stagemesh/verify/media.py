@@ -12,8 +12,8 @@ import numpy as np
 from stagemesh.check import Comparison, Json
 from stagemesh.verify.server import post, serving
 
-HEADINGS = "Case", "Error alone, in 8-bit levels", "In a batch", "PSNR, dB"
-LEAST_DECIBELS = 25  # where the two sides round differently; a wrong seed or prompt gives about 10 to 15
+HEADINGS = "Case", "Error alone, in 8-bit levels", "In a batch", "SNR, dB"
+LEAST_DECIBELS = 15  # where the two sides round differently; another seed gives about 0
 
 
 class Result(NamedTuple):
@@ -34,10 +34,11 @@ def judge(comparison: Comparison, name: str, served: list[bytes]) -> Result:
     theirs, ours = comparison.reference(name), [comparison.decode(data) for data in served]
     if any(one.shape != theirs.shape for one in ours):
         return Result(name, None, None, None, False)
-    errors = [np.abs(one.astype(np.float32) - theirs) / 256 ** (theirs.itemsize - 1) for one in ours]
+    level = 256 ** (theirs.itemsize - 1)
+    errors = [np.abs(one.astype(np.float32) - theirs) / level for one in ours]
     noise = max(float(np.mean(error**2)) for error in errors)
     alone, batched = (float(error.max()) for error in errors)
-    decibels = float(10 * np.log10(255**2 / noise)) if noise else None
+    decibels = float(10 * np.log10(theirs.var() / level**2 / noise)) if noise else None
     passed = max(alone, batched) <= 1 or (not comparison.exact and (decibels or 0) >= LEAST_DECIBELS)
     return Result(name, alone, batched, decibels, passed)
 

@@ -93,7 +93,7 @@ class QwenImage(Family, names=("QwenImagePipeline",)):
 
     def canvas(self) -> Canvas:
         base = _square(50, true_cfg_scale=4, negative_prompt=" ")
-        return replace(base, switch="true_cfg_scale", guided=False)
+        return replace(base, switch="true_cfg_scale", guided=False, min_steps=2)  # its schedule of one step is 0 / 0
 
     def blank(self) -> Json:
         return {"encode_prompt": [(1, 32, self.dit.joint_attention_dim), None]}

@@ -81,6 +81,7 @@ class DecodeStage(GeneratorStage):
             return self._run(lambda: finish(self._vae.decode(self._place(latents), return_dict=False)[0]))
         finally:
             vars(self._vae).pop("_feat_map", None)  # what a video VAE keeps between frames, if it failed among them
+            tuning.give_back(self._place)
 
     async def run(self, job: Job, inputs: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk, None]:
         with ExitStack() as stack:

@@ -42,6 +42,7 @@ class Denoiser:
         self._family, self._place, self._run = source.family, place, tuning.Runner(options, place)
         self.models = {p: source.load(p, place.dtype, place.device) for p in TRANSFORMERS if p in source.parts}
         self._adapters = Adapters(diffusers_class(source.index["_class_name"]), self.models, options.loras)
+        self._width = options.context_parallel
         self._memos: list[dict[str, Any]] = []
         for model in self.models.values():
             if options.step_cache:
@@ -59,7 +60,7 @@ class Denoiser:
         self._memos.append(next(iter(next(registries).hooks.values())).state_manager._state_cache)
 
     def __call__(self, batch: Batch) -> list[Tensor]:
-        model, kwargs = self.models[batch.part], rows.merge(batch.rows, self._family)
+        model, kwargs = self.models[batch.part], rows.merge(batch.rows, self._family, self._width)
         self._adapters.use(batch.part, batch.lora)
         try:
             with CacheMixin.cache_context(model, batch.memo) if self._memos else nullcontext():
@@ -72,5 +73,6 @@ class Denoiser:
         for memos in self._memos:
             for memo in [memo for memo in memos if memo.startswith(request)]:
                 del memos[memo]
+        tuning.give_back(self._place)
 
     def close(self) -> None: ...

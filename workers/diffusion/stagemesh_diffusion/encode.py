@@ -156,6 +156,8 @@ class _Recording(Script):
             self.perform(**encoders.parts)
         except ValueError as error:  # the pipeline's own checks
             raise RequestError(f"The model refused this request: {error}") from None
+        finally:
+            tuning.give_back(encoders.place)
         return self._result
 
     def encode(self, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves
 
 from stagemesh_diffusion.arguments import Json
@@ -43,9 +43,8 @@ def kind(row: Json, family: Family, pads: bool) -> Hashable:
     return tuple((name, *(sign(name, leaf) for leaf in tree_leaves(row[name]))) for name in sorted(row))
 
 
-def merge(rows: Sequence[Json], family: Family) -> Json:
-    if len(rows) == 1:
-        return rows[0]
+def merge(rows: Sequence[Json], family: Family, shortest: int = 1) -> Json:
+    """Ragged texts are padded to one length, and to `shortest`, so that each of several devices has a token."""
     merged = {}
     for name, first in rows[0].items():
         if name in family.shared or not isinstance(first, Tensor | list):
@@ -56,10 +55,11 @@ def merge(rows: Sequence[Json], family: Family) -> Json:
             merged[name] = torch.cat([row[name] for row in rows])
     if family.ragged and family.ragged not in merged:
         texts = [row[family.ragged][0] for row in rows]
-        merged[family.ragged] = pad_sequence(texts, batch_first=True)
-        if len(set(map(len, texts))) > 1:
-            masks = [torch.ones(len(text), dtype=torch.bool) for text in texts]
-            merged[f"{family.ragged}_mask"] = pad_sequence(masks, batch_first=True)
+        lengths = torch.tensor([len(text) for text in texts])
+        longest = max(shortest, int(lengths.max()))
+        merged[family.ragged] = torch.stack([F.pad(text, (0, 0, 0, longest - len(text))) for text in texts])
+        if lengths.min() < longest:
+            merged[f"{family.ragged}_mask"] = torch.arange(longest) < lengths[:, None]
     return merged
 
 

@@ -22,7 +22,7 @@ from stagemesh.graph import StageSpec
 from stagemesh.messages import End, Lora
 from stagemesh.nn.placement import find_device
 from stagemesh.stage import Context
-from stagemesh_diffusion import splitting, tuning
+from stagemesh_diffusion import rows, splitting, tuning
 from stagemesh_diffusion.denoiser import Batch, DenoiseOptions, Denoiser
 from stagemesh_diffusion.source import TRANSFORMERS, Source
 
@@ -97,6 +97,8 @@ class Team:
         return [replies[pipe] for pipe in pipes]
 
     def __call__(self, batch: Batch) -> list[Tensor]:
+        if self._width > 1 and rows.tokens(batch.rows[0]) < 3 * self._width:  # a token may count for up to three
+            raise RequestError(f"This size is too small to be shared among {self._width} devices.", "size")
         if not self._members:
             try:
                 self._start()

@@ -114,6 +114,12 @@ def _quantize(model: nn.Module, scheme: str, place: Placement) -> None:
     quantization.quantize_(model, getattr(quantization, _QUANTISERS[scheme])(), in_block)
 
 
+def give_back(place: Placement) -> None:
+    """torch keeps freed memory for its own process. After a large request, the other stages on the device need it."""
+    if not place.is_cpu and torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated() > 4 * memory.GB:
+        torch.accelerator.empty_cache()
+
+
 def moved(tree: T, device: torch.device | str) -> T:
     result: T = tree_map_only(Tensor, lambda tensor: tensor.to(device), tree)
     return result

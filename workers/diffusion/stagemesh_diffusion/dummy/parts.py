@@ -45,6 +45,8 @@ class Parts:
         else:
             state = {key: one for key, one in state.items() if key not in model.all_tied_weights_keys}
             state, model.config.architectures = revert_weight_conversion(model, state), [kind]
+            if kind == "CLIPTextModel":  # published with a prefix that transformers has since dropped
+                state = {f"text_model.{key}": one for key, one in state.items()}
             model.config.dtype = "bfloat16" if dtype == "BF16" else "float32"
             model.config.save_pretrained(self.folder / name)
         self._index[name] = ["stable_audio" if kind == "StableAudioProjectionModel" else library.__name__, kind]

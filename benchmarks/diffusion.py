@@ -1,0 +1,47 @@
+"""Each diffusion family's `small` dummy through HTTP, beside plain diffusers, on cases of `stagemesh verify`."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import tempfile
+import urllib.request
+from pathlib import Path
+
+from common import STAGEMESH, serve, show, timed
+from stagemesh_diffusion.checks import Comparison
+
+FAMILIES = "z-image", "qwen-image", "flux", "sd3", "wan2.2", "wan-vace", "helios", "stable-audio"
+
+
+def post(url, route, body):
+    body = {key: value for key, value in body.items() if key != "output_format"}  # an MP4, as users get
+    request = urllib.request.Request(f"{url}/{route}", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as reply:
+        reply.read()
+
+
+def median(rounds, *call):
+    return statistics.median([timed(*call) for _ in range(rounds + 1)][1:])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--rounds", type=int, default=3)
+    args, rows = parser.parse_args(), []
+    for family in args.families:
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([*STAGEMESH, "dummy", family, folder, "--size", "small"], check=True)
+            comparison = Comparison(Path(folder), "float32")
+            cases = {name: one for name, one in comparison.requests.items() if name in ("guidance", "image")}
+            with serve(folder, "--set=encode.cache_mb=0") as url:
+                ours = {name: median(args.rounds, post, url, *case) for name, case in cases.items()}
+            for name, seconds in ours.items():
+                theirs = median(args.rounds, comparison.reference, name)
+                rows.append((family, name, seconds, theirs, f"{theirs / seconds:.1f}x"))
+    show(["Family", "Case", "Stagemesh, s", "diffusers, s", "Lead"], rows)
+
+
+if __name__ == "__main__":
+    main()
