@@ -1,6 +1,7 @@
 """Each diffusion family's `small` dummy through HTTP, beside plain diffusers, on cases of `stagemesh verify`."""
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -12,9 +13,12 @@ from common import STAGEMESH, serve, show, timed
 from stagemesh_diffusion.checks import Comparison
 
 FAMILIES = "z-image", "qwen-image", "flux", "sd3", "wan2.2", "wan-vace", "helios", "stable-audio"
+SERIAL = itertools.count(1000)
 
 
 def post(url, route, body):
+    text = "input" if "input" in body else "prompt"
+    body = body | {text: f"{body[text][:-4]}{next(SERIAL)}"}  # as long as it was, and new to the cache
     body = {key: value for key, value in body.items() if key != "output_format"}  # an MP4, as users get
     request = urllib.request.Request(f"{url}/{route}", json.dumps(body).encode(), {"Content-Type": "application/json"})
     with urllib.request.urlopen(request) as reply:
@@ -35,7 +39,7 @@ def main():
             subprocess.run([*STAGEMESH, "dummy", family, folder, "--size", "small"], check=True)
             comparison = Comparison(Path(folder), "float32")
             cases = {name: one for name, one in comparison.requests.items() if name in ("guidance", "image")}
-            with serve(folder, "--set=encode.cache_mb=0") as url:
+            with serve(folder) as url:
                 ours = {name: median(args.rounds, post, url, *case) for name, case in cases.items()}
             for name, seconds in ours.items():
                 theirs = median(args.rounds, comparison.reference, name)

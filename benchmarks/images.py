@@ -78,9 +78,19 @@ def with_diffusers(checkpoint, work, side, steps, rounds):
     yield f"Limit: {work:.0f} GFLOP at {speed:.0f} a second", work / speed, speed / work
 
 
+def lighten(folder):
+    """The peers spend half of a request on the prompt's padding, which is far less of a real model's time."""
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    sizes = {"intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    config = Qwen3Config(vocab_size=320, hidden_size=256, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    Qwen3ForCausalLM(config).save_pretrained(folder)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", help="a command that serves {checkpoint} on {port}")
+    parser.add_argument("--light-encoder", action="store_true", help="leave next to no work to the text encoder")
     parser.add_argument("--side", type=int, default=256)
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=10)
@@ -89,6 +99,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         checkpoint, work = str(Path(folder, "z")), Workload("image", "z", fields=fields)
         subprocess.run([*STAGEMESH, "dummy", "z-image", checkpoint, "--size", "small"], check=True)
+        if args.light_encoder:
+            lighten(Path(checkpoint, "text_encoder"))
         with serve(checkpoint) as url:
             rows, (ours, queued) = [("Stagemesh", *through_http(url, work, args.rounds))], overtaking(url, work)
         if args.peer:

@@ -45,7 +45,7 @@ Addresses = Annotated[list[str], BeforeValidator(_addresses), Field(max_length=1
 
 
 def _as_typed(text: str) -> str:
-    """A form sends line ends as CRLF, and a prompt read from a file brings its last one, and maybe a byte order mark."""
+    """A form sends line ends as CRLF. A prompt read from a file brings its last one, and maybe a BOM."""
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     return words if "\n" in text[len(words := text.rstrip()) :] else text
 

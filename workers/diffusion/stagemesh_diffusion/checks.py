@@ -99,7 +99,7 @@ class Comparison:
         if self._output == "audio":
             yield (
                 "part",
-                case(self._name, {}, {"audio_start": 0.5, "audio_length": 1}, audio_start_in_s=0.5, audio_end_in_s=1.5),
+                case(self._name, {}, {"audio_start": 1, "audio_length": 1}, audio_start_in_s=1, audio_end_in_s=2),
             )
             return
         yield (

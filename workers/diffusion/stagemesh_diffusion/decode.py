@@ -17,6 +17,7 @@ from stagemesh_diffusion.arguments import TASKS
 from stagemesh_diffusion.chunks import Latents
 from stagemesh_diffusion.clip import ClipWriter
 from stagemesh_diffusion.source import Source
+from stagemesh_diffusion.vae import speed_up
 
 
 class DecodeOptions(tuning.ModelOptions):
@@ -48,8 +49,7 @@ class DecodeStage(GeneratorStage):
         if options.vae_tiling and not tiles:
             raise SetupError(f"option `vae_tiling`: diffusers cannot tile {type(vae).__name__}")
         decoder, vae.encoder, vae.decoder = vae.decoder, torch.nn.Identity(), None
-        if vae.config.get("block_out_channels"):  # its convolutions are all 2D
-            decoder.to(memory_format=torch.channels_last)
+        speed_up(decoder)
         vae.to(place.device).decoder = tuning.tune(decoder, options, place)
         tuning.share_cores(context, options, place, decoder)
         self._run = tuning.Runner(options, place)
@@ -83,6 +83,15 @@ class DecodeStage(GeneratorStage):
             vars(self._vae).pop("_feat_map", None)  # what a video VAE keeps between frames, if it failed among them
             tuning.give_back(self._place)
 
+    def _sound(self, job: Job, chunk: Latents) -> Audio:
+        """The model always fills its whole window. Only what was asked for is decoded, with what that depends on."""
+        rate, hop, seconds = self._vae.config.sampling_rate, int(self._vae.hop_length), chunk.params.audio_start or 0
+        start, end = int(seconds * rate), int((seconds + (chunk.params.audio_length or 0)) * rate)
+        reach = 6 + 2 * 41 // self._vae.config.downsampling_ratios[-1]  # each block sees 41 samples a side, at its rate
+        first = max(0, start // hop - reach)
+        decoded = self._decode(job, chunk.values[..., first : end // hop + 1 + reach])
+        return Audio(decoded[0, :, start - first * hop : end - first * hop].float().numpy(), rate)
+
     async def run(self, job: Job, inputs: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk, None]:
         with ExitStack() as stack:
             writer, frames = None, 0
@@ -90,14 +99,12 @@ class DecodeStage(GeneratorStage):
                 if not isinstance(chunk, Latents):
                     yield chunk
                     continue
-                params, decoded = chunk.params, self._decode(job, chunk.values)
                 if self._output == "image":
-                    yield Picture(decoded[0].numpy(), chunk.partial)
+                    yield Picture(self._decode(job, chunk.values)[0].numpy(), chunk.partial)
                 elif self._output == "audio":
-                    rate, start = self._vae.config.sampling_rate, params.audio_start or 0
-                    end = start + (params.audio_length or 0)
-                    yield Audio(decoded[0, :, int(start * rate) : int(end * rate)].float().numpy(), rate)
+                    yield self._sound(job, chunk)
                 else:
+                    params, decoded = chunk.params, self._decode(job, chunk.values)
                     assert params.fps and params.num_frames
                     writer = writer or stack.enter_context(ClipWriter(job.params.container, params.fps))
                     writer.add(decoded[: params.num_frames - frames].numpy())

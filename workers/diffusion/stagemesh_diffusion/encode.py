@@ -5,6 +5,7 @@ import inspect
 import re
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -26,6 +27,7 @@ from stagemesh_diffusion.chunks import Conditioning
 from stagemesh_diffusion.families import diffusers_class
 from stagemesh_diffusion.script import Script
 from stagemesh_diffusion.source import ENCODERS, Source
+from stagemesh_diffusion.vae import speed_up
 
 MOST_CHARACTERS = 32_000
 
@@ -111,6 +113,7 @@ class Encoders:
         if family.edit:
             self._vae = source.load("vae", torch.float32 if family.exact_vae else place.dtype, place.device)
             self._vae.decoder = nn.Identity()
+            speed_up(self._vae.encoder)
             self._vae.to(place.device).use_tiling = options.vae_tiling
             tuning.share_cores(context, options, place, self._vae.encoder)
 
@@ -140,12 +143,19 @@ class Encoders:
         """Returns the number of tokens too."""
         if name == "vae":
             pixels = args[0].to(self._vae.dtype)
-            return self._run(lambda: self._vae.encode(pixels.to(self.place.device)).latent_dist.parameters), 0
-        call = inspect.signature(method).bind(*args, **kwargs).arguments | {"device": self.place.device}
-        if not (found := self._cache.get(key := self._cache.key([name, method.__qualname__, call]))):
+            # A model that can redraw a video is given an empty one when there is none.
+            key = None if pixels.any() else self._cache.key(tuple(pixels.shape))
+
+            def work() -> Any:
+                return self._vae.encode(pixels.to(self.place.device)).latent_dist.parameters
+        else:
+            call = inspect.signature(method).bind(*args, **kwargs).arguments | {"device": self.place.device}
+            key, work = self._cache.key([name, method.__qualname__, call]), partial(method, **call)
+        if not (found := key and self._cache.get(key)):
             self._tokens = 0
-            found = self._run(lambda: method(**call)), self._tokens
-            self._cache.put(key, found)
+            found = self._run(work), self._tokens
+            if key:
+                self._cache.put(key, found)
         return found[0], found[1]
 
 

@@ -1,0 +1,32 @@
+"""Lays a VAE's convolutions out for speed. The sums stay the same."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def speed_up(half: nn.Module) -> None:
+    """`half` is an encoder or a decoder."""
+    for layer in half.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
+            layout = torch.channels_last if isinstance(layer, nn.Conv2d) else torch.channels_last_3d
+            layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
+        if type(layer).__name__ in ("WanCausalConv3d", "QwenImageCausalConv3d"):
+            layer.forward = partial(_causal, layer)
+
+
+def _causal(layer: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
+    """x is [batch, channels, frames, height, width], and `cache_x` the frames before it."""
+    width, _, height, _, before, _ = layer._padding
+    if cache_x is not None and before:
+        x, before = torch.cat([cache_x, x], 2), before - cache_x.shape[2]
+    if x.shape[2] == 1 and before == layer.kernel_size[0] - 1:  # a still: the rest of the kernel would meet only zeros
+        return F.conv2d(x[:, :, 0], layer.weight[:, :, -1], layer.bias, layer.stride[1:], (height, width))[:, :, None]
+    x, padding = F.pad(x, (0, 0, 0, 0, before, 0)) if before else x, (0, height, width)
+    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # For a batch of one, torch would often choose its own slow kernel.
+        return torch.mkldnn_convolution(x, layer.weight, layer.bias, padding, layer.stride, (1, 1, 1), 1)
+    return F.conv3d(x, layer.weight, layer.bias, layer.stride, padding)
