@@ -6,16 +6,20 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --constra
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test quick gpu lint lock nats
+.PHONY: run test quick chaos gpu lint lock nats
 
 run: .venv/run.done nats
 	exec $(BIN)/stagemesh serve demo $(ARGS)
 
-test: lint nats .reference/done
-	$(BIN)/pytest $(ARGS)
+test: lint quick .reference/done
+	$(BIN)/pytest -m "slow and not timed" $(ARGS)
 
+# These mostly wait, so more of them run at once than there are cores.
 quick: .venv/test.done nats
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow and not timed" --numprocesses 4 --dist worksteal $(ARGS)
+
+chaos: .venv/test.done nats
+	$(BIN)/pytest -m timed --capture no $(ARGS)
 
 gpu: .venv/test.done nats
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -165,7 +165,7 @@ class Gateway:
             return False
 
     def workers(self, stage=None):
-        return [w for w in self.request("/v1/mesh")[1]["workers"] if stage is None or stage in w["stages"]]
+        return [w for w in self.request("/v1/mesh")[1].get("workers", ()) if stage is None or stage in w["stages"]]
 
     def signal_active(self, stage, number=signal.SIGKILL):
         (pid,) = until(lambda: [worker["pid"] for worker in self.workers(stage) if worker["active"]])
@@ -174,9 +174,12 @@ class Gateway:
         return pid
 
     def idle(self):
-        mesh = self.request("/v1/mesh")[1]
-        return not any(w["active"] for w in mesh["workers"]) and not any(
-            sum(q.values()) for q in mesh["queues"].values()
+        """No job, slot, cache page or shared memory is in use."""
+        status, mesh = self.request("/v1/mesh")
+        return (
+            status == 200
+            and not any(w["free_slots"] != w["slots"] or w["cache_pages"] or w["pool_bytes"] for w in mesh["workers"])
+            and not any(sum(queue.values()) for queue in mesh["queues"].values())
         )
 
 
@@ -190,10 +193,21 @@ def _forked_main(arguments, env, folder):
 
 
 class Forked:
-    """A `stagemesh` process that is forked from one with diffusers imported, which saves each about seven seconds."""
+    """A `stagemesh` process that is forked from one with its libraries imported, which saves each seven seconds."""
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["harness", "diffusers.loaders.lora_pipeline", "stagemesh_diffusion.whole"])
+    context.set_forkserver_preload(
+        [
+            "harness",
+            "diffusers.loaders.lora_pipeline",
+            "stagemesh_diffusion.whole",
+            "stagemesh_llm.native.engine",
+            "stagemesh_llm.qwen.thinker",
+            "stagemesh_codec.token2wav",
+            "stagemesh.cli",
+            "stagemesh.runtime.worker",
+        ]
+    )
 
     def __init__(self, arguments, env, folder):
         self._process = self.context.Process(target=_forked_main, args=(arguments, env, folder))
@@ -246,13 +260,30 @@ class Cluster:
         env = self.env | self._env(settings)
         return subprocess.run([*self.command, *arguments], env=env, cwd=self.folder, capture_output=True, text=True)
 
-    def broker(self):
+    def broker(self, edit=None):
+        """The same one each time. `edit` changes its configuration."""
         if "STAGEMESH_NATS_URL" not in self.env:
             self._broker, self.env["STAGEMESH_NATS_URL"] = broker.configure(broker.claim(self.folder / "broker"))
+        if edit:
+            edit(config := json.loads((file := Path(self._broker[-1])).read_text()))
+            file.write_text(json.dumps(config))
         return self.spawn(self._broker)
 
-    def gateway(self, prefix=(), **settings):
-        port = broker.free_port()
+    def broker_nodes(self):
+        """Starts a cluster of three."""
+        routes, nodes, urls = [f"127.0.0.1:{broker.free_port()}" for _ in range(3)], [], []
+        for i, route in enumerate(routes):
+            command, url = broker.configure(broker.claim(self.folder / f"node{i}"))
+            config = json.loads((file := Path(command[-1])).read_text()) | {"server_name": f"n{i}"}
+            cluster = {"name": "test", "listen": route, "routes": [f"nats://{one}" for one in routes if one != route]}
+            file.write_text(json.dumps(config | {"cluster": cluster, "authorization": {"token": "shared"}}))
+            nodes.append(self.spawn(command))
+            urls.append("nats://shared@" + url.partition("@")[2])
+        self.env["STAGEMESH_NATS_URL"] = ",".join(urls)
+        return nodes
+
+    def gateway(self, prefix=(), port=None, **settings):
+        port = port or broker.free_port()
         gateway = Gateway(self.spawn([*prefix, *self.command, "gateway"], port=port, **settings), port)
         until(lambda: gateway.answers("/ready"))
         return gateway
@@ -260,10 +291,14 @@ class Cluster:
     def worker(self, target, stages, *arguments, prefix=(), **settings):
         return self.spawn([*prefix, *self.command, "worker", target, "--stage", stages, *arguments], **settings)
 
-    def painter(self, gateway, target, *arguments, stages=None, **settings):
-        """A worker for a diffusion model, once the gateway has heard of it."""
+    def forked(self, target, *arguments, stages=None, **settings):
         arguments = ["worker", str(target), *(["--stage", stages] if stages else []), *arguments]
-        self.processes.append(worker := Forked(arguments, self.env | self._env(settings), self.folder))
+        self.processes.append(Forked(arguments, self.env | self._env(settings), self.folder))
+        return self.processes[-1]
+
+    def painter(self, gateway, target, *arguments, **settings):
+        """A forked worker, once the gateway has heard of it."""
+        worker = self.forked(target, *arguments, **settings)
         until(lambda: worker.poll() is not None or any(one["pid"] == worker.pid for one in gateway.workers()))
         assert worker.poll() is None, "the worker has exited"
         return worker

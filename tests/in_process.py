@@ -1,6 +1,7 @@
 """Drives a stage by hand, with no broker and no threads."""
 
 from stagemesh import plugins, targets
+from stagemesh.bus import wire
 from stagemesh.messages import INPUT, End, Params, Request, Step
 from stagemesh.stage import Context, Job
 
@@ -12,10 +13,11 @@ def load_stage(checkpoint, name, **options):
 
 
 class Run:
-    def __init__(self, stage, inputs, seed=0, history=(), **params):
+    def __init__(self, stage, inputs, seed=0, history=(), state=None, **params):
         self.stage, self.inputs, self.chunks, self.end = stage, [*inputs, None], list(history), None
         request = Request("r", "", "chat", {"s": Step([INPUT], Params(**params))}, seed, 0)
         self.job, self.admitted = Job(request, "s", list(history), self._take), False
+        self.job.state = state
 
     def _take(self, job, output):
         if isinstance(output, End):
@@ -44,3 +46,17 @@ def complete(runs, rng=None):
                 active.remove(run)
         runs[0].stage.step()
     return [run.chunks for run in runs]
+
+
+def with_saves(run):
+    """Completes a run. Returns each state that it kept, as it would come back from the broker, and the history then."""
+    saves, last = [], None
+    while run.inputs:
+        run.feed()
+    while not run.end:
+        run.stage.step()
+        if run.job.state is not last:
+            last = run.job.state
+            saves.append((last, list(run.chunks)))
+    run.stage.drop(run.job)
+    return [(wire.unpack(memoryview(b"".join(wire.pack(state))), type(state)), history) for state, history in saves]

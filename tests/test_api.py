@@ -165,7 +165,7 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
         ("chat/completions", CHAT | {"audio": SPOKEN["audio"]}, 400, "audio"),
         ("chat/completions", CHAT | {"messages": user("") * 20_000}, 413, None),
         ("chat/completions", b"{", 400, None),
-        ("chat/completions", b"[" * 100_000, 400, None),
+        ("chat/completions", b"[" * 40_000, 400, None),
         ("chat/completions", b'{"metadata":' + b"[" * 70 + b"]" * 70 + b"}", 400, None),
         ("completions", {"model": "toy", "prompt": "hi"}, 400, "model"),
         ("completions", {"model": "toy", "prompt": "hi", "suffix": "x"}, 400, "suffix"),

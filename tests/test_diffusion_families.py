@@ -8,7 +8,8 @@ import aiohttp
 import numpy as np
 import pytest
 
-from in_process import Run, complete, load_stage
+from in_process import Run, complete, load_stage, with_saves
+from painting import photo
 from stagemesh.messages import Brief
 from stagemesh.verify import media
 
@@ -105,6 +106,27 @@ def test_requests_and_their_branches_share_steps(dummy, family, variant):
     for a, b in zip(alone, together, strict=True):
         assert (a - b).abs().max() < 1e-3 * a.std()
     assert (alone[0] - alone[2]).abs().max() > 3e-3 * alone[0].std()  # the prompt matters
+
+
+@pytest.mark.parametrize(("family", "variant"), [key for key in TASKS if "Edit" not in str(key)])
+def test_denoising_resumes_from_any_step(dummy, family, variant):
+    encode, denoise = (load_stage(dummy(family, variant), stage) for stage in ("encode", "denoise"))
+    canvas, calls, compute = encode.description.canvas, [], denoise._compute
+    denoise._compute = lambda batch: calls.append(compute(batch))
+    images = [np.asarray(photo())] * min(1, canvas.images[1])
+    mask = [np.asarray(photo().convert("L"))] * (canvas.takes_mask and canvas.output == "image")
+    params = {"num_inference_steps": 6} | ({"num_frames": 66} if family == "helios" else {})
+    given = complete([Run(encode, [Brief("a cup", images, mask=mask)], **params)])[0]
+    own = {"progress": True} | ({"partial_images": 2} if canvas.output == "image" else {})
+    saves = with_saves(whole := Run(denoise, given, **own))
+    assert len(saves) == len(calls) > 2
+    for done, (state, history) in enumerate(saves, 1):
+        calls.clear()
+        lost = [None if hasattr(chunk, "values") else chunk for chunk in history]  # as large latents would be
+        again = complete([Run(denoise, given, history=lost, state=state, **own)])[0]
+        assert len(calls) == len(saves) - done
+        latents = ([c.values for c in chunks if hasattr(c, "values")] for chunks in (again, whole.chunks))
+        assert all(a.equal(b) for a, b in zip(*latents, strict=True))
 
 
 def test_the_verify_command(cluster, dummy):

@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from stagemesh.bus import wire
-from stagemesh.bus.connection import LOGS, Bus
+from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import Reader, Superseded, Writer
 from stagemesh.bus.pool import Stale
+from stagemesh.bus.streams import LOGS
 from stagemesh.errors import RequestError
 from stagemesh.messages import Audio, End, Request, Text
 from stagemesh.settings import Settings
@@ -134,7 +135,7 @@ def test_a_truncated_log_is_an_error(on_bus):
         await write(bus, request, [Text("a"), Text("b")])
         reader = Reader(bus, request, "s")
         await bus.js.purge_stream(LOGS, subject=reader.subject, keep=2)
-        with pytest.raises(RequestError, match="dropped"):
+        with pytest.raises(RequestError, match="has lost"):
             await read_all(reader)
 
     on_bus(scenario)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gzip
 import http.server
 import io
 import ipaddress
@@ -159,8 +160,12 @@ def sites():
             self.server.hits += 1
             self.send_response(302 if self.path == "/away" else 200)
             self.send_header("Location", servers[1].url)
+            if self.path == "/bomb":
+                self.send_header("Content-Encoding", "gzip")
+                self.end_headers()
+                return self.wfile.write(gzip.compress(bytes(50 << 20)))
             self.end_headers()
-            self.wfile.write(b"x" * (2 << 20 if self.path == "/large" else 3))
+            return self.wfile.write(b"x" * (2 << 20 if self.path == "/large" else 3))
 
     servers = [http.server.HTTPServer((host, 0), Handler) for host in ("127.0.0.2", "127.0.0.1")]
     for server in servers:
@@ -182,6 +187,7 @@ def test_a_url_reaches_only_what_is_allowed(sites, monkeypatch, tmp_path):
         (f"{allowed.url}/away", "private"),
         (f"http://innocent.test:{private.server_port}", "private"),
         (f"{allowed.url}/large", "over the limit"),
+        (f"{allowed.url}/bomb", "over the limit"),
         (tmp_path.as_uri(), "must start with"),
         (str(tmp_path), "must start with"),
     ]:
@@ -189,4 +195,15 @@ def test_a_url_reaches_only_what_is_allowed(sites, monkeypatch, tmp_path):
             asyncio.run(Fetcher(settings)(url, "p"))
     with pytest.raises(RequestError, match="private"):
         asyncio.run(Fetcher(Settings())(allowed.url, "p"))
-    assert (allowed.hits, private.hits) == (3, 0)
+    assert (allowed.hits, private.hits) == (4, 0)
+
+
+def test_a_name_that_changes_its_address_is_checked_each_time(sites, monkeypatch):
+    allowed, private = sites
+    answers, real = [allowed.server_address, private.server_address], socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, __, *rest, **more: real(*answers.pop(0), *rest, **more))
+    fetch = Fetcher(Settings(media_networks=[ipaddress.ip_network("127.0.0.2")]))
+    assert asyncio.run(fetch("http://shifty.test", "p")) == b"xxx"
+    with pytest.raises(RequestError, match="private"):
+        asyncio.run(fetch("http://shifty.test", "p"))
+    assert (allowed.hits, private.hits) == (1, 0)

@@ -1,18 +1,16 @@
 """Graphs, replicas and failures, on stages whose output is known."""
 
-import asyncio
 import signal
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
-import nats
-import numpy as np
 import openai
 import pytest
-from stagemesh_test_plugin.toys import blob, tone, words
+from stagemesh_test_plugin.toys import blob, words
 
-from harness import SPOKEN, collect, pcm, toy, until, user, write_pipeline
-from stagemesh.bus.connection import JOBS
+from harness import collect, toy, until, user, write_pipeline
+from stagemesh.bus.streams import JOBS
+from toy_mesh import chain, jetstream, speak_through, start
 
 
 @pytest.fixture
@@ -20,33 +18,6 @@ def gateway(cluster):
     cluster.env["STAGEMESH_ACK_WAIT"] = "1"
     cluster.nats = cluster.broker()
     return cluster.gateway()
-
-
-def start(cluster, gateway, file, *groups, **keywords):
-    wanted = len(gateway.workers()) + len(groups)
-    processes = [cluster.worker(file, group, **keywords) for group in groups]
-    until(lambda: len(gateway.workers()) == wanted)
-    return processes
-
-
-def chain(cluster):
-    stages = {
-        "words": toy("words", delay=0.01),
-        "upper": toy("upper", ["words"], "text"),
-        "tone": toy("tone", ["upper"], "audio"),
-    }
-    return write_pipeline(cluster.folder, "chain", **stages)
-
-
-def speak_through(gateway, mishap, count=150):
-    """Runs `mishap` once the audio has begun, and checks that the reply does not show it."""
-    pending = [mishap]
-    request = {"model": "chain", "messages": user("hi"), "seed": 3, "max_tokens": count, "stream": True, **SPOKEN}
-    text, audio = collect(
-        gateway.client.chat.completions.create(**request), lambda _, audio: audio and pending and pending.pop()()
-    )
-    assert text == "".join(words("hi", 3, count)).upper()
-    assert np.abs(pcm(audio) - np.concatenate([tone(word) for word in text.split()]) * 32768).max() <= 1
 
 
 @pytest.mark.parametrize(
@@ -183,21 +154,19 @@ def test_a_request_ends_when_its_stage_or_its_time_is_gone(cluster, gateway):
 
 
 def test_a_full_queue_refuses_new_requests_and_loses_none(cluster, gateway):
-    async def limit_queue(jobs):
-        connection = await nats.connect(cluster.env["STAGEMESH_NATS_URL"])
-        stream = connection.jetstream()
-        await stream.update_stream((await stream.stream_info(JOBS)).config.evolve(max_msgs=jobs))
-        await connection.close()
+    def limit_queue(jobs):
+        config = jetstream(cluster, lambda js: js.stream_info(JOBS)).config
+        jetstream(cluster, lambda js: js.update_stream(config.evolve(max_msgs=jobs)))
 
     start(cluster, gateway, chain(cluster), "words", "upper", "tone")
-    asyncio.run(limit_queue(1))
+    limit_queue(1)
     with ThreadPoolExecutor() as pool:
         accepted = pool.submit(speak_through, gateway, lambda: None, 20)  # its later stages find the queue full
         until(lambda: gateway.request("/v1/mesh")[1]["queues"]["chain/words"]["held"])
         with pytest.raises(openai.RateLimitError) as caught:
             gateway.client.chat.completions.create(model="chain", messages=user("hi"))
         assert caught.value.response.headers["retry-after"] == "1"
-        asyncio.run(limit_queue(100))
+        limit_queue(100)
         accepted.result()
 
 

@@ -7,7 +7,6 @@ import socket
 from pathlib import Path
 
 import nats
-import openai
 import psutil
 import pytest
 from stagemesh_test_plugin.toys import words
@@ -43,16 +42,11 @@ def test_nothing_is_left_behind(cluster, file, number):
 def test_a_killed_worker_is_restarted_and_finishes_the_request(cluster, file):
     mesh = cluster.serve(file)
     stream = mesh.client.chat.completions.create(model="m", messages=user("hi"), seed=1, max_tokens=150, stream=True)
-    mesh.signal_active("words")
+    family = psutil.Process(mesh.process.pid).children()
+    pid = mesh.signal_active("words")
     assert collect(stream)[0] == "".join(words("hi", 1, 150)).upper()
-
-
-@pytest.mark.slow
-def test_a_request_that_kills_every_worker_is_stopped(cluster, file):
-    mesh = cluster.serve(file, "--replicas", "words=3", ack_wait=0.5)
-    with pytest.raises(openai.InternalServerError, match="lost 8 workers"):
-        mesh.client.chat.completions.create(model="m", messages=user("exit"))
-    assert mesh.client.chat.completions.create(model="m", messages=user("hi")).choices[0].message.content
+    assert [process.pid for process in family if not alive(process)][:1] == [pid]
+    assert sum(not alive(process) for process in family) == 2  # with its watcher; nothing else restarts
 
 
 def test_replicas_ps_and_scale(cluster, file):
@@ -70,8 +64,10 @@ def test_replicas_ps_and_scale(cluster, file):
 
 
 def test_the_broker_is_private_and_forgets_the_last_runs_models(cluster, file):
+    (cluster.folder / "data").mkdir(0o755)
     mesh = cluster.serve(file)
     family = psutil.Process(mesh.process.pid).children(recursive=True)
+    assert {row[2][-3:] for row in segments_of(family)} == {"600"}
     token, address = (cluster.folder / "data/run/nats-url").read_text().removeprefix("nats://").split("@")
     assert {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
     assert not any(token in " ".join(process.cmdline()) for process in family)

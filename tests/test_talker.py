@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from in_process import Run, complete, load_stage
+from in_process import Run, complete, load_stage, with_saves
 from stagemesh.messages import Audio, Codes, Prompted, Text, ToolCall, Usage
 from stagemesh.nn.placement import Placement
 from stagemesh_llm.talker import frames
@@ -105,6 +105,15 @@ def test_token2wav_is_within_60_decibels_of_the_one_shot_decode_at_any_length(du
         with torch.inference_mode():
             expected = reference.token2wav(torch.tensor(stream).T, voice["cond"], voice["ref_mel"]).numpy()
         assert np.sum((joined(chunks) - expected) ** 2) < 1e-6 * np.sum(expected**2)
+
+
+def test_token2wav_resumes_from_a_save(dummy):
+    stage = load_stage(dummy("qwen2.5-omni"), "code2wav", device="cpu")
+    given = [Codes([], voice="Ethan"), *(Codes([one]) for one in codes(random.Random(0), 150, 1))]
+    saves = with_saves(whole := Run(stage, given, 3))
+    for i in (0, 2, len(saves) - 1):
+        rest = with_saves(run := Run(stage, given, 3, history=whole.chunks[: i + 2], state=saves[i][0]))
+        assert len(rest) <= len(saves) - i and np.array_equal(joined(run.chunks), joined(whole.chunks))
 
 
 class Tracer:

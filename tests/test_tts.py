@@ -53,17 +53,18 @@ def test_streamed_equals_whole_and_is_neither_silent_nor_clipped(gateway):
     assert len(streamed) == 99 * FRAME and np.abs(pcm(streamed)).max() < 32000
 
 
-def test_sixteen_requests_at_once_each_equal_their_solo_run(gateway):
+def test_thirty_two_requests_at_once_each_equal_their_solo_run(gateway):
     rng, voices = random.Random(0), gateway.request("/v1/audio/voices?model=CustomVoice")[1]["voices"]
     requests = [
         {
-            "text": "word " * rng.randint(1, 60), "voice": voices[i], "seed": i, "max_new_tokens": rng.randint(3, 90),
+            "text": "word " * rng.randint(1, 60), "voice": voices[i % 16], "seed": i,
+            "max_new_tokens": rng.randint(3, 90),
             "temperature": rng.choice([0, 0.7, None]), "top_k": rng.choice([5, 0, None]), "top_p": rng.choice([0.7, 1]),
             "language": rng.choice(["Auto", "Korean"]), "non_streaming_mode": rng.random() < 0.5,
         }
-        for i in range(16)
+        for i in range(32)
     ]  # fmt: skip
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(32) as pool:
         together = list(pool.map(lambda request: speak(gateway, **request), requests))
     assert all(same_sound(heard, speak(gateway, **one)) for heard, one in zip(together, requests, strict=True))
 

@@ -1,20 +1,22 @@
-"""The FastAPI application, and the process that serves it."""
+"""The FastAPI application."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cache
 from typing import NoReturn
 
-import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from stagemesh import heap
 from stagemesh.errors import RequestError
-from stagemesh.settings import Settings
 from stagemesh_gateway import (
+    bodies,
+    briefs,
     chat,
     completions,
+    drawing,
     images,
     sound,
     speech,
@@ -24,38 +26,50 @@ from stagemesh_gateway import (
     videos,
     voices,
 )
-from stagemesh_gateway.guard import IMAGE_FILES, Guard
+from stagemesh_gateway.access import IMAGE_FILES
+from stagemesh_gateway.guard import Guard
 from stagemesh_gateway.mesh import Mesh
+from stagemesh_gateway.openapi import Json, Route, document
+from stagemesh_gateway.replies import json_reply
 
 ROUTES = [
-    ("POST", "/v1/chat/completions", chat.create),
-    ("POST", "/v1/completions", completions.create),
-    ("POST", "/v1/audio/speech", speech.create),
-    ("POST", "/v1/audio/transcriptions", transcriptions.create),
-    ("GET", "/v1/audio/voices", voices.listing),
-    ("POST", "/v1/audio/voices", voices.upload),
-    ("DELETE", "/v1/audio/voices/{name:path}", voices.delete),
-    ("POST", "/v1/audio/generate", sound.create),
-    ("POST", "/v1/images/generations", images.generate),
-    ("POST", "/v1/images/edits", images.edit),
-    ("GET", IMAGE_FILES + "{name}", images.file),
-    ("POST", "/v1/videos", videos.create),
-    ("POST", "/v1/videos/sync", videos.create_and_wait),
-    ("GET", "/v1/videos", videos.listing),
-    ("GET", "/v1/videos/{id}", videos.retrieve),
-    ("GET", "/v1/videos/{id}/content", videos.content),
-    ("DELETE", "/v1/videos/{id}", videos.delete),
-    ("GET", "/v1/models", status.models),
-    ("GET", "/v1/models/{name:path}", status.model),
-    ("GET", "/v1/mesh", status.mesh),
-    ("GET", "/health", status.health),
-    ("GET", "/live", status.live),
-    ("GET", "/ready", status.ready),
+    Route("POST", "/v1/chat/completions", chat.create, "Answer a chat", drawing.AnyChatBody),
+    Route("POST", "/v1/completions", completions.create, "Continue a prompt", bodies.CompletionBody),
+    Route("POST", "/v1/audio/speech", speech.create, "Speak a text", bodies.SpeechBody),
+    Route("POST", "/v1/audio/transcriptions", transcriptions.create, "Transcribe", bodies.TranscriptionBody, ["file"]),
+    Route("GET", "/v1/audio/voices", voices.listing, "List the voices", bodies.VoiceQuery),
+    Route("POST", "/v1/audio/voices", voices.upload, "Store a voice", bodies.VoiceBody, ["audio_sample"]),
+    Route("DELETE", "/v1/audio/voices/{name:path}", voices.delete, "Delete a voice"),
+    Route("POST", "/v1/audio/generate", sound.create, "Make music or a sound", drawing.SoundBody),
+    Route("POST", "/v1/images/generations", images.generate, "Make images", drawing.ImageBody),
+    Route("POST", "/v1/images/edits", images.edit, "Edit an image", drawing.EditBody, briefs.FIELDS),
+    Route("GET", IMAGE_FILES + "{name}", images.file, "Download an image"),
+    Route("POST", "/v1/videos", videos.create, "Start a video job", drawing.VideoBody, briefs.FIELDS),
+    Route("POST", "/v1/videos/sync", videos.create_and_wait, "Make a video and wait", drawing.VideoBody, briefs.FIELDS),
+    Route("GET", "/v1/videos", videos.listing, "List the video jobs", drawing.Paging),
+    Route("GET", "/v1/videos/{id}", videos.retrieve, "Show a video job"),
+    Route("GET", "/v1/videos/{id}/content", videos.content, "Download a video", drawing.Download),
+    Route("DELETE", "/v1/videos/{id}", videos.delete, "Delete a video job"),
+    Route("GET", "/v1/models", status.models, "List the models"),
+    Route("GET", "/v1/models/{name:path}", status.model, "Show a model"),
+    Route("GET", "/v1/mesh", status.mesh, "Show the workers and the queues"),
+    Route("GET", "/health", status.health, "Whether every stage has a warm replica"),
+    Route("GET", "/live", status.live, "Whether the gateway runs"),
+    Route("GET", "/ready", status.ready, "Whether the broker can be reached"),
 ]
 
 
+@cache
+def _document(keyed: bool) -> Json:
+    return document(ROUTES, keyed)
+
+
+async def _describe(request: Request) -> Response:
+    return json_reply(_document(bool(Mesh.of(request).settings.api_key)))
+
+
 async def _as_request_error(request: Request, error: HTTPException) -> NoReturn:
-    raise RequestError(f"{error.detail} ({request.method} {request.url.path})", status=error.status_code)
+    raise RequestError(f"{error.detail} ({request.method} {request.scope['path'][:200]})", status=error.status_code)
 
 
 def create_app(mesh: Mesh) -> FastAPI:
@@ -69,17 +83,10 @@ def create_app(mesh: Mesh) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers={HTTPException: _as_request_error})
     app.add_middleware(Guard, settings=mesh.settings)
-    for method, path, endpoint in ROUTES:
-        app.add_route(path, endpoint, [method])  # bodies are parsed by the routes, so that errors are OpenAI's
+    if origins := mesh.settings.allowed_origins:
+        anything = ["*"]
+        app.add_middleware(CORSMiddleware, origins, anything, anything, expose_headers=anything)
+    for route in ROUTES:  # bodies are parsed by the routes, so that errors are OpenAI's
+        app.add_route(route.path, route.endpoint, [route.method])
+    app.add_route("/openapi.json", _describe)
     return app
-
-
-async def run(settings: Settings) -> None:
-    heap.keep_small()
-    config = uvicorn.Config(
-        create_app(await Mesh.open(settings)), settings.host, settings.port, http="httptools",
-        ws="none",
-        log_level="warning", access_log=False, timeout_graceful_shutdown=int(settings.drain_timeout),
-        timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they never race our close
-    )  # fmt: skip
-    await uvicorn.Server(config).serve()

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Json, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from stagemesh.errors import RequestError
 from stagemesh.messages import Params
+from stagemesh_gateway.parsing import from_form
 
 MAX_CHOICES = 128
 
@@ -287,6 +288,10 @@ class SpeechBody(SpeechSampling, Staged):
         }
 
 
+class VoiceQuery(BaseModel):
+    model: str | None = None
+
+
 class VoiceBody(Body):
     model_config = ConfigDict(str_strip_whitespace=True)
 
@@ -294,7 +299,7 @@ class VoiceBody(Body):
     consent: str = Field(min_length=1, max_length=1024)
     ref_text: Transcript | None = None
     speaker_description: Words | None = None
-    speaker_embedding: Json[Embedding] | None = None
+    speaker_embedding: Annotated[Embedding, BeforeValidator(from_form)] | None = None
 
 
 class TranscriptionBody(Body):

@@ -42,7 +42,7 @@ async def create(request: Request) -> Response:
     plan = model.plan("chat", conversation.media_in(turns), wanted, params, body.by_stage())
     messages = await conversation.load(mesh, turns, model, body.use_audio_in_video is not False)
     model.fit(plan, Brief.of(messages), shared=True)
-    events = await mesh.call(request, model, "chat", plan, [messages], body.seed, body.n * each)
+    events = await mesh.call(request, model, "chat", plan, [messages], body.seed, body.n * each, live=body.stream)
     choices: list[Choice] = [_Spoken(mesh, audio, body.stream) if audio else _Written() for _ in range(body.n)]
     if "image" in wanted:
         choices = [_Illustrated(choice, "text" in wanted, each) for choice in choices]

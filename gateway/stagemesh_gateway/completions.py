@@ -1,12 +1,10 @@
 """POST /v1/completions"""
 
-import asyncio
-
 from fastapi import Request, Response
 
 from stagemesh.errors import RequestError
 from stagemesh.messages import Chunk, Modality, Prompt, Text
-from stagemesh_gateway import embeds
+from stagemesh_gateway import budget, embeds
 from stagemesh_gateway.bodies import MAX_CHOICES, CompletionBody
 from stagemesh_gateway.fetch import from_base64
 from stagemesh_gateway.generation import Choice, Json, reply, token_logprob
@@ -35,7 +33,7 @@ async def _prompts(body: CompletionBody) -> list[Prompt]:
     if any(body.prompt):  # the SDK insists on a `prompt`, so an empty one may come along
         raise RequestError("Give `prompt` or `prompt_embeds`, not both.", "prompt")
     files = [from_base64(text, "prompt_embeds") for text in body.prompt_embeds]
-    return [Prompt(embeds=await asyncio.to_thread(embeds.load, file)) for file in files]
+    return [Prompt(embeds=await budget.decode(embeds.load, file)) for file in files]
 
 
 class _Completion(Choice):

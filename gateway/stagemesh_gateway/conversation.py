@@ -1,11 +1,9 @@
 """Turns OpenAI's messages into a Conversation: media fetched and decoded, earlier audio replaced by its words."""
 
-import asyncio
-
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model
 from stagemesh.messages import Conversation, Message, Modality, Part
-from stagemesh_gateway import bodies
+from stagemesh_gateway import bodies, budget
 from stagemesh_gateway.fetch import Fetcher, from_base64
 from stagemesh_gateway.media import Decoder
 from stagemesh_gateway.mesh import Mesh
@@ -41,19 +39,19 @@ async def load(mesh: Mesh, messages: list[bodies.ChatMessage], model: Model, wit
                 return Part(text=text)
             case bodies.ImagePart(image_url=image):
                 data = await fetch(image.url, param)
-                return Part(image=await asyncio.to_thread(decoder.image, data, param, image.detail == "low"))
+                return Part(image=await budget.decode(decoder.image, data, param, image.detail == "low"))
             case bodies.VideoPart(video_url=video):
                 data, rate = await fetch(video.url, param), model.sample_rate if with_sound else None
                 if fps := model.video_fps:
-                    return Part(video=await asyncio.to_thread(decoder.timed_video, data, param, fps, rate))
-                return Part(video=await asyncio.to_thread(decoder.video, data, param))
+                    return Part(video=await budget.decode(decoder.timed_video, data, param, fps, rate))
+                return Part(video=await budget.decode(decoder.video, data, param))
             case bodies.AudioPart(audio_url=audio):
                 data = await fetch(audio.url, param)
             case bodies.InputAudioPart(input_audio=inline):
                 data = (
                     await fetch(inline.data, param) if inline.data[:5] == "data:" else from_base64(inline.data, param)
                 )
-        return Part(audio=await asyncio.to_thread(decoder.audio, data, param, model.sample_rate))
+        return Part(audio=await budget.decode(decoder.audio, data, param, model.sample_rate))
 
     loaded = []
     for i, message in enumerate(messages):

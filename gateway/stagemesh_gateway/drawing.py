@@ -1,6 +1,5 @@
 """The bodies of the routes for images, video and sound. Fields that are not OpenAI's have vLLM-Omni's names."""
 
-import json
 import re
 from typing import Annotated, Any, Literal
 
@@ -10,24 +9,15 @@ from stagemesh.canvas import Canvas
 from stagemesh.errors import RequestError
 from stagemesh.messages import Lora
 from stagemesh_gateway.bodies import Body, ChatBody, Seed, Staged
+from stagemesh_gateway.parsing import from_form
 
 MAX_IMAGES = 10
-
-
-def _json(value: Any) -> Any:
-    """A form holds an object as JSON text."""
-    if not isinstance(value, str) or value.lstrip()[:1] not in ("{", "["):
-        return value
-    try:
-        return json.loads(value)
-    except RecursionError:
-        raise ValueError("it is nested too deep") from None
 
 
 def _addresses(value: Any) -> Any:
     """A URL, or an object such as {"image_url": URL}, or a list of either."""
     found = []
-    given = [_json(one) for one in (value if isinstance(value, list) else [value])]
+    given = [from_form(one) for one in (value if isinstance(value, list) else [value])]
     for one in (one for some in given for one in (some if isinstance(some, list) else [some])):
         while isinstance(one, dict):
             if len(one) != 1 or not next(iter(one)).endswith("url"):
@@ -57,7 +47,9 @@ class LoraChoice(Body):
     @model_validator(mode="before")
     @classmethod
     def _by_name(cls, data: Any) -> Any:
-        if isinstance(data := _json(data), dict) and any(data.get(key) for key in ("path", "lora_path", "local_path")):
+        if isinstance(data := from_form(data), dict) and any(
+            data.get(key) for key in ("path", "lora_path", "local_path")
+        ):
             raise ValueError("a LoRA is chosen by `name` from those that the server lists, and never by a path")
         return {"name": data} if isinstance(data, str) else data
 
@@ -75,7 +67,7 @@ class Denoising(Body):
     width: Side | None = None
     height: Side | None = None
     lora: LoraChoice | None = None
-    extra_params: Annotated[dict[str, StrictBool | float | bool], BeforeValidator(_json)] | None = Field(
+    extra_params: Annotated[dict[str, StrictBool | float | bool], BeforeValidator(from_form)] | None = Field(
         None, max_length=16, validation_alias=AliasChoices("extra_params", "extra_args")
     )
     vae_use_tiling: bool | None = None

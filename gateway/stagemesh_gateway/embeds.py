@@ -20,7 +20,7 @@ def load(data: bytes) -> Tensor:
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
         files = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-        if files["data.pkl"].file_size > 4096 or files["data/0"].file_size > len(data):
+        if files["data.pkl"].file_size > 4096 or any(info.compress_type for info in files.values()):
             raise ValueError
         ops = [(op.name, arg) for op, arg, _ in pickletools.genops(archive.read(files["data.pkl"]))]
         rebuild, storage, _ = (str(arg) for name, arg in ops if name == "GLOBAL")

@@ -9,6 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 from stagemesh.errors import RequestError
 from stagemesh.settings import MB, Settings
+from stagemesh_gateway import budget
 
 TIMEOUT = 20
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -67,6 +68,7 @@ class Fetcher:
                 session.get(url, max_redirects=5, raise_for_status=True) as response,
             ):
                 async for piece in response.content.iter_any():
+                    budget.charge(2 * len(piece))
                     pieces.append(piece)
                     self._left -= len(piece)
                     if self._left < 0:

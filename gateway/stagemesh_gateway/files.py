@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import AsyncIterator
+from functools import partial
 
-from nats.js.errors import APIError, KeyNotFoundError
+from nats.js.errors import KeyNotFoundError
 from nats.js.kv import KeyValue
 from starlette.requests import Request
 from starlette.responses import Response
 
-from stagemesh.bus.calls import cancellable
+from stagemesh.bus.calls import ride_out
 from stagemesh.bus.connection import Bus
 from stagemesh.errors import RequestError
 from stagemesh_gateway.replies import Stream
@@ -27,29 +28,29 @@ class Files:
     async def put(self, name: str, data: bytes) -> None:
         try:
             for n, start in enumerate(range(0, len(data), PIECE)):
-                await cancellable(self.bucket.put(f"{name}.{n}", data[start : start + PIECE]))
-        except APIError as error:
+                await ride_out(partial(self.bucket.put, f"{name}.{n}", data[start : start + PIECE]))
+        except RequestError:
             await self.remove(f"{name}.*")
-            raise RequestError(f"The broker cannot store this file: {error.description}", status=507) from None
+            raise
 
     async def read(self, name: str, start: int, end: int) -> AsyncIterator[bytes]:
         for n in range(start // PIECE, -(-end // PIECE)):
             try:
-                piece = (await cancellable(self.bucket.get(f"{name}.{n}"))).value or b""
+                piece = (await ride_out(partial(self.bucket.get, f"{name}.{n}"))).value or b""
             except KeyNotFoundError:
                 raise RequestError("This file has expired or been deleted.", status=404) from None
             yield piece[max(0, start - n * PIECE) : end - n * PIECE]
 
     async def keys(self, pattern: str) -> list[str]:
-        info = await cancellable(self._js.stream_info(self._stream, self._prefix + pattern))
+        info = await ride_out(lambda: self._js.stream_info(self._stream, self._prefix + pattern))
         return sorted(subject.removeprefix(self._prefix) for subject in info.state.subjects or ())
 
     async def size(self) -> int:
-        return (await cancellable(self._js.stream_info(self._stream))).state.bytes
+        return (await ride_out(lambda: self._js.stream_info(self._stream))).state.bytes
 
     async def remove(self, pattern: str) -> None:
         """Unlike a key's own deletion, this leaves no marker behind."""
-        await cancellable(self._js.purge_stream(self._stream, subject=self._prefix + pattern))
+        await ride_out(lambda: self._js.purge_stream(self._stream, subject=self._prefix + pattern))
 
     def reply(self, request: Request, name: str, size: int, media_type: str) -> Response:
         """The whole file, or one range of it. A stored file never changes, so `If-Range` always holds."""

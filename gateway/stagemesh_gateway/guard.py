@@ -1,23 +1,25 @@
-"""What surrounds every route: the API key, the body limit, OpenAI's error objects, and cancelling on a disconnect."""
+"""What surrounds every route: access, the body's limits, OpenAI's error objects, and cancelling on a disconnect."""
 
 import asyncio
-import hmac
 import logging
+import traceback
 from contextlib import AsyncExitStack
 from typing import Any
 
+import nats.errors
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stagemesh.errors import RequestError
 from stagemesh.settings import MB, Settings
+from stagemesh_gateway import access, budget
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = ("/health", "/live", "/ready")
-IMAGE_FILES = "/v1/images/files/"  # a browser sends no key for these; their names cannot be guessed
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+SILENCE = 60  # seconds for which a client may stop in the middle of a request
+BODY_COPIES = 3  # as bytes, as text and decoded
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -37,40 +39,51 @@ class Guard:
             return await self._app(scope, receive, send)
         started = False
 
-        async def note_start(message: Message) -> None:
+        async def write(message: Message) -> None:
             nonlocal started
-            started = True
-            await send(message)
+            started, body = True, message.get("body", b"")
+            if len(body) <= MB:
+                return await send(message)
+            budget.charge(len(body), refuse=False)  # and in pieces, so that it counts until the client has taken it
+            for start in range(0, len(body), MB):
+                more = message.get("more_body") or start + MB < len(body)
+                await send({**message, "body": body[start : start + MB], "more_body": more})
+            return None
 
         try:
             headers = Headers(scope=scope)
-            self._authorise(scope["path"], headers)
-            if (body := await self._read(headers, receive)) is not None:
-                await self._serve(scope, body, receive, note_start)
+            access.check(self._settings, scope["path"], headers)
+            with budget.account(self._settings):
+                if (body := await self._read(headers, receive)) is not None:
+                    await self._serve(scope, body, receive, write)
         except Exception as problem:
             if isinstance(problem, RequestError):
                 error = problem
+            elif isinstance(problem, nats.errors.Error):
+                error = RequestError("The broker cannot be reached.", status=503)
             else:
-                log.exception("%s failed", scope["path"])
+                log.exception("%r failed", scope["path"])
                 error = RequestError("The gateway failed; its log has the cause.", status=500)
+            traceback.clear_frames(problem.__traceback__)  # they hold the body
             if not started:  # else returning drops the connection, so that a cut-off file never looks whole
                 retry = {"Retry-After": "1"} if error.status in (429, 503) else None
                 await JSONResponse(error_body(error), error.status, retry)(scope, receive, send)
         return None
 
-    def _authorise(self, path: str, headers: Headers) -> None:
-        if (key := self._settings.api_key) and path not in OPEN_PATHS and not path.startswith(IMAGE_FILES):
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), key.encode()):
-                raise RequestError("Missing or incorrect API key.", status=401, code="invalid_api_key")
-
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise RequestError("A compressed body is not supported; leave out Content-Encoding.", status=415)
         limit, declared = self._settings.max_body_mb, int(headers.get("content-length", 0))
         pieces, size = [], 0
         while max(size, declared) <= limit * MB:
-            message = await receive()
+            try:
+                async with asyncio.timeout(SILENCE):
+                    message = await receive()
+            except TimeoutError:
+                raise RequestError(f"The request's body stopped for {SILENCE} s.", status=408) from None
             if message["type"] == "http.disconnect":
                 return None
+            budget.charge(BODY_COPIES * len(message["body"]))
             pieces.append(message["body"])
             size += len(message["body"])
             if not message.get("more_body") and size <= limit * MB:

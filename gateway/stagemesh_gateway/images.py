@@ -17,10 +17,10 @@ from stagemesh.client import Event
 from stagemesh.errors import RequestError
 from stagemesh.messages import Brief, Picture, Text, Usage
 from stagemesh.settings import MB
-from stagemesh_gateway import briefs
+from stagemesh_gateway import briefs, budget
+from stagemesh_gateway.access import IMAGE_FILES
 from stagemesh_gateway.drawing import EditBody, ImageBody
 from stagemesh_gateway.generation import Json
-from stagemesh_gateway.guard import IMAGE_FILES
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import parse, read_body
 from stagemesh_gateway.replies import event_stream, json_reply, sse
@@ -63,7 +63,7 @@ async def generate(request: Request) -> Response:
 
 async def edit(request: Request) -> Response:
     settings, (body, files) = Mesh.of(request).settings, await read_body(request, EditBody, briefs.FIELDS)
-    brief = await asyncio.to_thread(briefs.decode, settings, body.prompt, await briefs.gather(settings, body, files))
+    brief = await budget.decode(briefs.decode, settings, body.prompt, await briefs.gather(settings, body, files))
     if not brief.images:
         raise RequestError("An edit needs an `image`.", "image")
     return await _draw(request, body, brief, "image_edit")

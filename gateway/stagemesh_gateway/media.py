@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, groupby, islice
+from typing import Any
 
 import av
 import numpy as np
@@ -13,11 +14,16 @@ import PIL.ImageOps
 from stagemesh.errors import RequestError
 from stagemesh.messages import Audio, Image, Tensor, Video
 from stagemesh.settings import Settings
+from stagemesh_gateway import budget
 
 LOW_DETAIL, FRAME_SIDE = 512, 768
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 # Playlist formats, which name other files and URLs, are left out.
 CONTAINERS = "wav,w64,mp3,aac,flac,ogg,mov,matroska,avi,aiff,caf,amr,asf,mpeg,mpegts,flv,gif"
+
+# A few kilobytes can unpack to hours of work. These bound the work for each second of the limits on length.
+SAMPLES_A_SECOND, PIXELS_A_SECOND = 8 * 48_000, 1920 * 1080 * 60
+FRAME_PIXELS = 8192 * 4320  # a video decoder keeps many frames
 
 PIL.Image.MAX_IMAGE_PIXELS = None  # `max_pixels` takes its place
 
@@ -27,11 +33,34 @@ class Decoder:
         """`slack` is seconds of audio that are allowed beyond the limit."""
         self._settings = settings
         self._audio_seconds, self._video_seconds, self._pixels = -slack, 0.0, 0.0
+        self._frame_pixels = min(settings.max_pixels, FRAME_PIXELS)
 
     def _count_pixels(self, width: int, height: int, param: str) -> None:
         self._pixels += width * height
         if self._pixels > self._settings.max_pixels:
             raise RequestError(f"The images are over the limit of {self._settings.max_pixels:,} pixels.", param, 413)
+        budget.charge(8 * width * height)  # as decoded, and as sent
+
+    def _check_sound(self, seconds: float, param: str) -> None:
+        if self._audio_seconds + seconds > (limit := self._settings.max_audio_seconds):
+            raise RequestError(f"The audio is over the limit of {limit:g} seconds.", param, 413)
+
+    def _check_video(self, seconds: float, param: str) -> None:
+        if self._video_seconds + seconds > (limit := self._settings.max_video_seconds):
+            message = f"The video is over the limit of {limit:g} seconds, or has more pixels than that much of 1080p60."
+            raise RequestError(message, param, 413)
+
+    def _survey(self, data: bytes, param: str, kind: str) -> None:
+        """Refuses what is too long by its packets, before any is decoded. A header's length is often false."""
+        with _open(data, param, kind) as container:
+            stream: Any = container.streams.get({kind: 0})[0]
+            seconds = 0.0
+            for packet in container.demux(stream):
+                length = float((packet.duration or 0) * (packet.time_base or 0))
+                if kind == "audio":
+                    self._check_sound((seconds := seconds + _weight(length, stream)) - 1, param)  # less its padding
+                elif packet.size:
+                    self._check_video(seconds := seconds + _frame_weight(length, stream), param)
 
     @contextmanager
     def _picture(self, data: bytes, param: str) -> Iterator[PIL.Image.Image]:
@@ -78,29 +107,37 @@ class Decoder:
             return Video(kept, min(120, max(1, float(container.streams.video[0].guessed_rate or 16))))
 
     def audio(self, data: bytes, param: str, rate: int) -> Audio:
-        pieces, limit = [], self._settings.max_audio_seconds
+        def counted(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+            for frame in frames:
+                if not 1000 <= frame.sample_rate <= 768_000:
+                    raise RequestError(f"`{param}` claims a rate of {frame.sample_rate} Hz.", param)
+                self._audio_seconds += _weight(frame.samples / frame.sample_rate, frame)
+                self._check_sound(-1e-6, param)
+                budget.charge(8 * frame.samples * rate // frame.sample_rate)
+                yield frame
+
+        self._survey(data, param, "audio")
         with _open(data, param, "audio") as container:
-            for frame in _resampled(_sound_frames(container), rate):
-                pieces.append(frame.to_ndarray().mean(axis=0))
-                self._audio_seconds += frame.samples / rate
-                if self._audio_seconds > limit:
-                    raise RequestError(f"The audio is over the limit of {limit:g} seconds.", param, 413)
-            samples = np.concatenate(pieces)
+            frames = _resampled(counted(_sound_frames(container)), rate)
+            samples = np.concatenate([frame.to_ndarray().mean(axis=0) for frame in frames])
         return Audio(np.nan_to_num(samples, copy=False, posinf=1, neginf=-1), rate)
 
     def _pictures(self, container: "av.container.InputContainer", param: str) -> Iterator[av.VideoFrame]:
-        stream, limit = container.streams.video[0], self._settings.max_video_seconds
+        stream = container.streams.video[0]
+        if stream.width * stream.height > FRAME_PIXELS:
+            raise RequestError(f"The video's frames are over the limit of {FRAME_PIXELS:,} pixels.", param, 413)
         self._count_pixels(stream.width, stream.height, param)
-        stream.codec_context.options["max_pixels"] = str(self._settings.max_pixels)
+        stream.codec_context.options["max_pixels"] = str(self._frame_pixels)
         for frame in container.decode(stream):
-            self._video_seconds += _duration(frame)
-            if self._video_seconds > limit:
-                raise RequestError(f"The video is over the limit of {limit:g} seconds.", param, 413)
+            self._video_seconds += _frame_weight(_duration(frame), frame)
+            self._check_video(-1e-6, param)
+            budget.charge(0)
             yield frame
 
     def video(self, data: bytes, param: str) -> Video:
         """Keeps evenly spaced frames without knowing the length, which a browser's recording does not state."""
         wanted, kept, stride = self._settings.video_frames, [], 1
+        self._survey(data, param, "video")
         with _open(data, param, "video") as container:
             for index, frame in enumerate(self._pictures(container, param)):
                 if index % stride == 0:
@@ -111,11 +148,13 @@ class Decoder:
             frames = [kept[int((i + 0.5) * len(kept) / count)] for i in range(count)]
             if not frames:
                 raise ValueError
+        budget.charge(2 * sum(frame.nbytes for frame in frames))
         return Video(frames)
 
     def timed_video(self, data: bytes, param: str, fps: float, rate: int | None) -> Video:
         """What is on the screen `fps` times a second, or half as often until that is few enough, and the sound."""
         kept: list[Tensor] = []
+        self._survey(data, param, "video")
         with _open(data, param, "video") as container:
             heard, pictures = bool(container.streams.audio), self._pictures(container, param)
             if not (first := next(pictures, None)):
@@ -131,7 +170,16 @@ class Decoder:
                     if len(kept) > self._settings.timed_video_frames:
                         kept, fps = kept[::2], fps / 2
                 shown = frame or shown
+        budget.charge(2 * sum(frame.nbytes for frame in kept))
         return Video(kept, fps, self.audio(data, param, rate) if rate and heard else None)
+
+
+def _weight(seconds: float, sound: Any) -> float:
+    return float(seconds * max(1, sound.sample_rate * sound.layout.nb_channels / SAMPLES_A_SECOND))
+
+
+def _frame_weight(seconds: float, picture: Any) -> float:
+    return float(max(seconds, 1 / 120, picture.width * picture.height / PIXELS_A_SECOND))
 
 
 def _duration(frame: av.VideoFrame) -> float:
@@ -162,8 +210,11 @@ def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioF
 @contextmanager
 def _open(data: bytes, param: str, kind: str) -> Iterator["av.container.InputContainer"]:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
+    probing = {"max_pixels": str(FRAME_PIXELS)}  # opening a file already decodes some of it
     try:
-        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(
+            io.BytesIO(data), "r", options=probing, container_options=options, metadata_errors="ignore"
+        ) as container:
             yield container
     except (av.FFmpegError, ValueError, IndexError):
         raise RequestError(f"`{param}` holds no {kind} that can be decoded.", param) from None

@@ -4,16 +4,17 @@ import asyncio
 import re
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 
 from nats.js.errors import NotFoundError
 from nats.js.kv import KeyValue
 from nats.js.object_store import ObjectStore
 from starlette.requests import Request
 
-from stagemesh.bus.calls import persist
+from stagemesh.bus.calls import ride_out
 from stagemesh.bus.connection import Bus
 from stagemesh.client import Call, Client, Event
 from stagemesh.errors import RequestError
@@ -21,9 +22,10 @@ from stagemesh.graph import Model, Plan
 from stagemesh.messages import Chunk, Task
 from stagemesh.settings import Settings
 from stagemesh_gateway.files import Files
+from stagemesh_gateway.pace import Pace, Speech
 from stagemesh_gateway.video_store import VideoStore
 
-TRANSCRIPTS, TRANSCRIPT_SECONDS = "sm-transcripts", 3600
+TRANSCRIPTS, TRANSCRIPT_SECONDS, TRANSCRIPT_FORMAT = "sm-transcripts", 3600, b"1"
 VOICES = "sm-voices"
 IMAGES, IMAGE_SECONDS = "sm-images", 3600
 
@@ -40,12 +42,13 @@ class Mesh:
     voices: ObjectStore
     images: Files
     videos: VideoStore
+    paces: defaultdict[tuple[str, int], Pace] = field(default_factory=lambda: defaultdict(Pace))
 
     @classmethod
     async def open(cls, settings: Settings) -> "Mesh":
         client = Client(bus := await Bus.connect(settings))
         *stores, _ = await asyncio.gather(
-            bus.bucket(TRANSCRIPTS, TRANSCRIPT_SECONDS), bus.js.create_object_store(VOICES),
+            bus.bucket(TRANSCRIPTS, TRANSCRIPT_SECONDS), bus.objects(VOICES),
             Files.open(bus, IMAGES, IMAGE_SECONDS), VideoStore.open(bus), client.registry.start(),
         )  # fmt: skip
         return cls(settings, client, *stores)  # type: ignore[arg-type]
@@ -53,12 +56,6 @@ class Mesh:
     @staticmethod
     def of(request: Request) -> "Mesh":
         mesh: Mesh = request.scope["state"]["mesh"]
-        return mesh
-
-    @staticmethod
-    def connected(request: Request) -> "Mesh":
-        if not (mesh := Mesh.of(request)).client.bus.nc.is_connected:
-            raise RequestError("The broker cannot be reached.", status=503)
         return mesh
 
     def model(self, name: str | None) -> Model:
@@ -83,25 +80,36 @@ class Mesh:
         inputs: Sequence[Chunk],
         seed: int | None,
         n: int = 1,
+        live: bool = False,
     ) -> AsyncIterator[Event]:
-        """Runs `n` choices of each input, seeded `seed`, `seed + 1` and so on. They end with the HTTP exchange."""
+        """Runs `n` choices of each input, seeded `seed`, `seed + 1` and so on. They end with the HTTP exchange.
+
+        `live` says that the client plays the speech as it comes.
+        """
         seed = first_seed(seed)
         choices = [(chunk, (seed + i) % 2**63) for chunk in inputs for i in range(n)]
-        events = self.client.stream(Call(model, task, plan, choices))
-        await request.scope["cleanup"].enter_async_context(aclosing(events))
-        return events
+        call, cleanup = Call(model, task, plan, choices), request.scope["cleanup"]
+        await cleanup.enter_async_context(aclosing(events := self.client.stream(call)))
+        if not (self.settings.pace_speech and "audio" in plan.outputs and task != "sound"):
+            await self.client.admit(call)
+            return events
+        replicas = sum(one.fingerprint == model.fingerprint for one in self.client.registry.present())
+        pace, speech = self.paces[model.fingerprint, replicas], Speech(live)
+        cleanup.callback(pace.leave, speech)
+        await pace.wait(speech)
+        await self.client.admit(call)
+        return pace.timed(speech, events)
 
     async def remember(self, audio_id: str, transcript: str) -> int:
         """Returns when the id expires."""
-        await persist(lambda: self.transcripts.put(audio_id, b"1" + transcript.encode()))  # 1 is the format's version
+        with suppress(RequestError):  # the reply is whole without it, and a later turn is told to send the words
+            await ride_out(lambda: self.transcripts.put(audio_id, TRANSCRIPT_FORMAT + transcript.encode()))
         return int(time.time()) + TRANSCRIPT_SECONDS
 
     async def recall(self, audio_id: str, param: str) -> str:
-        try:
-            if re.fullmatch(r"audio_[0-9a-f]{32}", audio_id) and (
-                value := (await self.transcripts.get(audio_id)).value
-            ):
-                return value[1:].decode()
-        except NotFoundError:
-            pass
+        if re.fullmatch(r"audio_[0-9a-f]{32}", audio_id):
+            with suppress(NotFoundError):
+                value = (await ride_out(lambda: self.transcripts.get(audio_id))).value or b""
+                if value.startswith(TRANSCRIPT_FORMAT):
+                    return value[1:].decode()
         raise RequestError("This audio id is unknown or has expired; send its transcript as `content`.", param)

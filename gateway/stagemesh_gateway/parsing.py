@@ -19,16 +19,41 @@ T = TypeVar("T", bound=BaseModel)
 
 def parse(kind: type[T], raw: bytes) -> T:
     try:
-        data = json.loads(raw)
-        if not isinstance(data, dict):
+        if not isinstance(data := _load(raw.decode(json.detect_encoding(raw))), dict):
             raise ValueError("expected an object")
-        _check_shape(data)
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}") from None
+    return validate(kind, data)
+
+
+def from_form(value: Any) -> Any:
+    """A form holds an object or a list as JSON text."""
+    return _load(value) if isinstance(value, str) and value.lstrip()[:1] in ("{", "[") else value
+
+
+def _load(text: str) -> Any:
+    _check_size(text)
+    try:
+        _check_depth(data := json.loads(text))
         msgspec.msgpack.encode(data)  # what the bus cannot carry: lone surrogates, and integers over 64 bits
     except RecursionError:
         raise RequestError(f"The JSON is nested more than {MAX_DEPTH} deep.") from None
-    except (ValueError, OverflowError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}") from None
-    return validate(kind, data)
+    except OverflowError as error:
+        raise ValueError(error) from None
+    return data
+
+
+def _check_size(text: str) -> None:
+    """Before parsing: as Python's objects, millions of tiny values take thirty times the room, and seconds."""
+
+    def too_many(part: str) -> bool:
+        return part.count(",") > MAX_VALUES or part.count("[") + part.count("{") > MAX_CONTAINERS
+
+    if len(text) > MAX_CONTAINERS and too_many(text):  # they may all be inside strings
+        plain = text.replace("\\\\", "").replace('\\"', "")
+        if plain.count('"') > 2 * MAX_VALUES or too_many("".join(plain.split('"')[::2])):
+            message = f"The JSON has over {MAX_VALUES:,} values, or over {MAX_CONTAINERS:,} objects and arrays."
+            raise RequestError(message, status=413)
 
 
 async def read_body(request: Request, kind: type[T], file_fields: Collection[str]) -> tuple[T, Files]:
@@ -73,14 +98,9 @@ def _put(fields: dict[str, Any], path: list[str], value: Any) -> None:
         fields[name].append({rest[-1]: value} if rest[-1] else value)
 
 
-def _check_shape(data: Any) -> None:
-    """Checking a million tiny messages one by one would block every other request."""
-    level, values, containers = [data], 0, 0
+def _check_depth(data: Any) -> None:
+    level = [data]
     for _ in range(MAX_DEPTH):
-        values, containers = values + sum(map(len, level)), containers + len(level)
-        if values > MAX_VALUES or containers > MAX_CONTAINERS:
-            message = f"The JSON has over {MAX_VALUES:,} values, or over {MAX_CONTAINERS:,} objects and arrays."
-            raise RequestError(message, status=413)
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return

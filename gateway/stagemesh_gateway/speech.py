@@ -1,6 +1,5 @@
 """POST /v1/audio/speech"""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from fastapi import Request, Response
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model
 from stagemesh.messages import Audio, Cutoff, Text, Usage
-from stagemesh_gateway import voices
+from stagemesh_gateway import budget, voices
 from stagemesh_gateway.bodies import SpeechBody
 from stagemesh_gateway.encoder import Aligned, Encoder
 from stagemesh_gateway.fetch import Fetcher, from_base64
@@ -30,7 +29,7 @@ async def _params(mesh: Mesh, model: Model, body: SpeechBody) -> dict[str, Any]:
             else from_base64(body.ref_audio, "ref_audio")
         )
         rate = cloner.sample_rate or 24000
-        params["ref_audio"] = await asyncio.to_thread(voices.decode_reference, mesh, data, "ref_audio", rate)
+        params["ref_audio"] = await budget.decode(voices.decode_reference, mesh, data, "ref_audio", rate)
     return voice | params
 
 
@@ -40,7 +39,8 @@ async def create(request: Request) -> Response:
         raise RequestError("`input` is empty.", "input")
     model = mesh.model(body.model)
     plan = model.plan("speech", set(), ["audio"], await _params(mesh, model, body), body.by_stage())
-    events = await mesh.call(request, model, "speech", plan, [Text(body.input)], body.seed)
+    live = body.stream_format is not None or body.response_format == "pcm"
+    events = await mesh.call(request, model, "speech", plan, [Text(body.input)], body.seed, live=live)
     # WAV and FLAC headers state the length, so those wait for the end unless the client asked for a stream.
     streamed = body.stream_format is not None or body.response_format not in ("wav", "flac")
     encoder = Encoder(body.response_format, streamed=streamed, speed=body.speed)

@@ -3,10 +3,17 @@
 from fastapi import Request, Response
 
 from stagemesh.bus.registry import unserved
+from stagemesh.errors import RequestError
 from stagemesh.graph import Model
 from stagemesh_gateway.generation import Json
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.replies import json_reply
+
+
+def _connected(request: Request) -> Mesh:
+    if not (mesh := Mesh.of(request)).client.bus.nc.is_connected:
+        raise RequestError("The broker cannot be reached.", status=503)
+    return mesh
 
 
 def _card(model: Model) -> Json:
@@ -33,7 +40,7 @@ async def model(request: Request) -> Response:
 
 
 async def mesh(request: Request) -> Response:
-    return json_reply(await Mesh.connected(request).client.registry.snapshot())
+    return json_reply(await _connected(request).client.registry.snapshot())
 
 
 async def live(request: Request) -> Response:
@@ -41,12 +48,12 @@ async def live(request: Request) -> Response:
 
 
 async def ready(request: Request) -> Response:
-    Mesh.connected(request)
+    _connected(request)
     return json_reply({"status": "ready"})
 
 
 async def health(request: Request) -> Response:
-    mesh = Mesh.connected(request)
+    mesh = _connected(request)
     registry = mesh.client.registry
     served, workers = registry.models(), await registry.workers()
     names = mesh.settings.expected_models or [*served, *registry.starting()]

@@ -1,6 +1,5 @@
 """POST /v1/audio/transcriptions"""
 
-import asyncio
 import html
 import zlib
 from collections.abc import AsyncIterator
@@ -9,6 +8,7 @@ from fastapi import Request, Response
 
 from stagemesh.errors import RequestError
 from stagemesh.messages import Segment, Transcript
+from stagemesh_gateway import budget
 from stagemesh_gateway.bodies import TranscriptionBody
 from stagemesh_gateway.generation import Json, token_logprob
 from stagemesh_gateway.media import Decoder
@@ -37,7 +37,7 @@ async def create(request: Request) -> Response:
     if params.pop("response_format", None) in ("srt", "vtt", "verbose_json"):
         params["timestamps"] = True
     plan = model.plan("transcription", {"audio"}, ["transcript"], params)
-    audio = await asyncio.to_thread(Decoder(mesh.settings).audio, data, "file", model.sample_rate)
+    audio = await budget.decode(Decoder(mesh.settings).audio, data, "file", model.sample_rate)
     duration = len(audio.samples) / audio.rate
     events = await mesh.call(request, model, "transcription", plan, [audio], body.seed)
     windows = (chunk async for _, _, chunks in events for chunk in chunks or () if isinstance(chunk, Transcript))

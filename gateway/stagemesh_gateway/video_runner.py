@@ -15,21 +15,21 @@ import msgspec
 import nats.errors
 
 from stagemesh.bus import jobs
-from stagemesh.bus.calls import persist
 from stagemesh.bus.logs import Superseded
 from stagemesh.client import Call
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Plan
 from stagemesh.messages import Brief, Clip, Params, Progress
 from stagemesh.settings import Settings
-from stagemesh_gateway import briefs
+from stagemesh_gateway import briefs, budget
 from stagemesh_gateway.mesh import Mesh
-from stagemesh_gateway.video_store import QUEUE, SUBJECT, Attempt, Changed, VideoJob
+from stagemesh_gateway.video_store import Attempt, Changed, VideoJob
 
 log = logging.getLogger(__name__)
 
 AT_ONCE = 32  # for each gateway; the rest wait in the broker
 RETRY = 2  # seconds
+LOOKS = 14  # for a job's record, each after twice the wait: 80 s in all
 DENOISED = 95  # percent; decoding is the rest
 
 
@@ -41,18 +41,18 @@ async def prepare(
     canvas = model.canvas
     assert canvas
     most = canvas.max_frames + canvas.frame_multiple  # enough to tell that it is too long
-    brief = await asyncio.to_thread(briefs.decode, settings, job.prompt, uploads, most)
+    brief = await budget.decode(briefs.decode, settings, job.prompt, uploads, most)
     return plan, brief, model.fit(plan, brief)
 
 
 async def serve(mesh: Mesh) -> None:
-    queue, room = jobs.Queue(mesh.client.bus, QUEUE, SUBJECT, "gateways"), asyncio.Semaphore(AT_ONCE)
-    await persist(queue.open)
+    queue, room = mesh.videos.queue, asyncio.Semaphore(AT_ONCE)
     running: set[str] = set()
 
     async def take(delivery: jobs.Delivery, name: str) -> None:
         try:
-            await _handle(mesh, delivery, name)
+            with budget.account(mesh.settings):
+                await _handle(mesh, delivery, name)
         finally:
             running.discard(name)
             room.release()
@@ -75,6 +75,8 @@ async def _handle(mesh: Mesh, delivery: jobs.Delivery, name: str) -> None:
     delay = float(RETRY)
     try:
         if not (found := await mesh.videos.find(name)):
+            if delivery.count < LOOKS and not await mesh.videos.has_expired(name):  # it may be on its way
+                return await delivery.postpone(0.005 * 2**delivery.count)
             await mesh.videos.remove(name)
             return await delivery.ack()
         job, revision = found
@@ -83,10 +85,9 @@ async def _handle(mesh: Mesh, delivery: jobs.Delivery, name: str) -> None:
         if job.status in ("completed", "failed"):
             await mesh.videos.files.remove(f"{name}.input.*")
             delay = min(600, job.expires_at - time.time())  # not for a day, as it may be deleted before then
-    except (Changed, Superseded):
-        if await mesh.videos.find(name):  # another gateway has it, and this message with it
-            return delivery.abandon()
-    except nats.errors.Error:
+    except (Changed, Superseded):  # another gateway has it, and this message with it; or it is deleted
+        return delivery.abandon()
+    except (nats.errors.Error, RequestError):  # the broker is away or full, or this gateway is
         pass
     except Exception:
         log.exception("%s will be tried again", name)
@@ -120,6 +121,8 @@ class _Making:
         try:
             return await self._store(await self._make(model))
         except RequestError as error:
+            if error.status in (429, 507):  # its request goes on, and is read again when there is room
+                raise
             # A stage with no replica, or a long wait in its queue, is no fault of the job.
             worked = time.time() - job.attempt.started if job.attempt and job.attempt.started else 0
             if error.status == 503 or (error.status == 504 and worked < settings.video_timeout / 2):

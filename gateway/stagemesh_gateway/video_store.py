@@ -14,7 +14,8 @@ import msgspec
 from nats.js import api
 from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 
-from stagemesh.bus.calls import persist
+from stagemesh.bus import jobs, streams
+from stagemesh.bus.calls import ride_out
 from stagemesh.bus.connection import Bus
 from stagemesh.errors import RequestError
 from stagemesh_gateway.files import Files
@@ -59,6 +60,7 @@ class VideoJob(msgspec.Struct):
     error: dict[str, str] | None = None
     result: str | None = None
     sizes: dict[str, int] = {}  # of the result's files
+    holder: str = ""  # the gateway that wrote this last, so that no two write the same record
 
     @property
     def media_type(self) -> str:
@@ -94,34 +96,40 @@ def new_id() -> str:
 
 class VideoStore:
     def __init__(self, bus: Bus, files: Files) -> None:
-        self._bus, self.files = bus, files
+        self._bus, self.files, self.queue = bus, files, jobs.Queue(bus, QUEUE, SUBJECT, "gateways")
 
     @classmethod
     async def open(cls, bus: Bus) -> "VideoStore":
-        await bus.js.add_stream(name=QUEUE, subjects=[SUBJECT], retention=api.RetentionPolicy.WORK_QUEUE)
-        return cls(bus, await Files.open(bus, BUCKET))
+        queue = api.StreamConfig(QUEUE, subjects=[SUBJECT], retention=api.RetentionPolicy.WORK_QUEUE)
+        await bus.keep(lambda: streams.ensure_stream(bus.js, queue))
+        store = cls(bus, await Files.open(bus, BUCKET))
+        await store.queue.open()
+        return store
 
     async def ids(self) -> list[str]:
         return [key.removesuffix(".job") for key in await self.files.keys("*.job")]
 
     async def add(self, job: VideoJob, uploads: bytes) -> None:
+        """The message comes first: wherever this stops, it leaves no job that nobody runs and no file that stays."""
+        payload, once = msgspec.msgpack.encode(job.id.encode()), {"Nats-Msg-Id": job.id}
+        await ride_out(partial(self._bus.js.publish, SUBJECT, payload, headers=once))
         await self.files.put(f"{job.id}.input", uploads)
         await self.save(job, 0)
-        payload, once = msgspec.msgpack.encode(job.id.encode()), {"Nats-Msg-Id": job.id}
-        await persist(partial(self._bus.js.publish, SUBJECT, payload, headers=once))
+
+    async def _entry(self, name: str) -> Any:
+        try:
+            return await ride_out(lambda: self.files.bucket.get(f"{name}.job"))
+        except KeyNotFoundError:
+            return None
+
+    async def has_expired(self, name: str) -> bool:
+        return bool(await self._entry(name)) and not await self.find(name)
 
     async def find(self, name: str) -> tuple[VideoJob, int] | None:
         """The job and its revision, unless it has expired."""
         if not re.fullmatch(r"video_[0-9a-f]{40}", name):
             return None
-
-        async def get() -> Any:
-            try:
-                return await self.files.bucket.get(f"{name}.job")
-            except KeyNotFoundError:
-                return None
-
-        if not (entry := await persist(get)):
+        if not (entry := await self._entry(name)):
             return None
         if msgspec.json.decode(entry.value)["format"] > FORMAT:
             raise RequestError(f"{name} was stored by a later version of Stagemesh.", status=500)
@@ -130,9 +138,12 @@ class VideoStore:
 
     async def save(self, job: VideoJob, revision: int) -> int:
         """Returns the new revision."""
+        data = msgspec.json.encode(msgspec.structs.replace(job, holder=self._bus.id))
         try:
-            return await self.files.bucket.update(f"{job.id}.job", msgspec.json.encode(job), revision)
+            return await ride_out(lambda: self.files.bucket.update(f"{job.id}.job", data, revision))
         except KeyWrongLastSequenceError:
+            if (entry := await self._entry(job.id)) and entry.value == data:  # only the ack of a first try was lost
+                return int(entry.revision)
             raise Changed from None
 
     async def remove(self, name: str) -> None:

@@ -18,7 +18,7 @@ from stagemesh_gateway.video_store import FORMAT, VideoJob, new_id
 
 
 async def _submit(request: Request) -> VideoJob:
-    mesh, (body, files) = Mesh.connected(request), await read_body(request, VideoBody, briefs.FIELDS)
+    mesh, (body, files) = Mesh.of(request), await read_body(request, VideoBody, briefs.FIELDS)
     model, now, settings = mesh.model(body.model), time.time(), mesh.settings
     job = VideoJob(
         FORMAT, new_id(), model.name, body.prompt, first_seed(body.seed) % 2**63,
@@ -33,7 +33,7 @@ async def _submit(request: Request) -> VideoJob:
             f"There are already {settings.max_videos} videos; delete one, or let one expire.", status=429
         )
     job.input_size = len(stored := msgspec.msgpack.encode(uploads))
-    await asyncio.shield(mesh.videos.add(job, stored))  # stopping halfway would leave a job that nobody runs
+    await mesh.videos.add(job, stored)
     return job
 
 
@@ -79,16 +79,16 @@ async def create_and_wait(request: Request) -> Response:
 
 
 async def retrieve(request: Request) -> Response:
-    return json_reply((await _find(Mesh.connected(request), request.path_params["id"])).shown())
+    return json_reply((await _find(Mesh.of(request), request.path_params["id"])).shown())
 
 
 async def content(request: Request) -> Response:
     variant = validate(Download, dict(request.query_params)).variant
-    return _content(request, await _find(Mesh.connected(request), request.path_params["id"]), variant)
+    return _content(request, await _find(Mesh.of(request), request.path_params["id"]), variant)
 
 
 async def listing(request: Request) -> Response:
-    mesh, page = Mesh.connected(request), validate(Paging, dict(request.query_params))
+    mesh, page = Mesh.of(request), validate(Paging, dict(request.query_params))
     rising, shown = page.order == "asc", list[dict[str, object]]()
     for name in (await mesh.videos.ids())[:: 1 if rising else -1]:
         is_next = not page.after or (name > page.after if rising else name < page.after)
@@ -100,7 +100,7 @@ async def listing(request: Request) -> Response:
 
 
 async def delete(request: Request) -> Response:
-    mesh = Mesh.connected(request)
+    mesh = Mesh.of(request)
     job = await _find(mesh, request.path_params["id"])
     await asyncio.shield(_remove(mesh, job.id))
     return json_reply({"id": job.id, "deleted": True, "object": "video.deleted"})

@@ -7,19 +7,22 @@ kept raw, and not as one model's codes, so that any model that clones can use it
 import asyncio
 import time
 import unicodedata
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import msgspec
+import nats.errors
 import numpy as np
 from fastapi import Request, Response
 from nats.js import api
 from nats.js.errors import NotFoundError, ObjectDeletedError
 
-from stagemesh.bus.calls import cancellable
+from stagemesh.bus.calls import cancellable, ride_out
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model
 from stagemesh.messages import Audio
 from stagemesh.settings import MB
+from stagemesh_gateway import budget
 from stagemesh_gateway.bodies import VoiceBody
 from stagemesh_gateway.media import Decoder
 from stagemesh_gateway.mesh import Mesh
@@ -31,7 +34,8 @@ OPENAI_VOICES = (
 )  # fmt: skip
 FORMAT = 1
 SHORTEST, LONGEST, MOST_MB = 1, 30, 10  # of a recording to clone: seconds, and its file
-PATIENCE = 10  # seconds. Reading an object that is replaced meanwhile would otherwise never end
+PATIENCE = 5  # seconds. A read would never end if its object is replaced meanwhile, or the broker restarts
+T = TypeVar("T")
 
 
 class Voice(msgspec.Struct):
@@ -71,20 +75,29 @@ def decode_reference(mesh: Mesh, data: bytes, param: str, rate: int) -> Audio:
     return audio
 
 
+async def _read(call: Callable[[], Awaitable[T]]) -> T:
+    async def attempt() -> T:
+        try:
+            async with asyncio.timeout(PATIENCE):
+                return await cancellable(call())
+        except TimeoutError:
+            raise nats.errors.TimeoutError from None
+
+    return await ride_out(attempt)
+
+
 async def _stored(mesh: Mesh) -> list[Voice]:
     try:
-        return sorted(map(Voice.of, await cancellable(mesh.voices.list(ignore_deletes=True))), key=lambda v: v.name)
+        return sorted(map(Voice.of, await _read(lambda: mesh.voices.list(ignore_deletes=True))), key=lambda v: v.name)
     except NotFoundError:
         return []
 
 
 async def _find(mesh: Mesh, name: str) -> tuple[Voice, bytes] | None:
     try:
-        found = await asyncio.wait_for(cancellable(mesh.voices.get(_key(name))), PATIENCE)
+        found = await _read(lambda: mesh.voices.get(_key(name)))
     except NotFoundError:
         return None
-    except TimeoutError:
-        raise RequestError("The voice could not be read just now; try again.", "voice", 503) from None
     return Voice.of(found.info), found.data or b""
 
 
@@ -99,7 +112,7 @@ async def resolve(mesh: Mesh, model: Model, name: str | None, param: str) -> dic
         voice, data = found
         if voice.embedding_dim:
             return {"speaker_embedding": np.frombuffer(data, "<f4").tolist()}
-        audio = await asyncio.to_thread(decode_reference, mesh, data, param, cloner.sample_rate or 24000)
+        audio = await budget.decode(decode_reference, mesh, data, param, cloner.sample_rate or 24000)
         return {"ref_audio": audio} | ({"ref_text": voice.ref_text} if voice.ref_text else {})
     if key in OPENAI_VOICES:
         return {"voice": own[OPENAI_VOICES.index(key) % len(own)] if own else name}
@@ -127,7 +140,7 @@ async def upload(request: Request) -> Response:
         data, voice.mime_type = file[0], file[1][:100]
         if len(data) > MOST_MB * MB:
             raise RequestError(f"`audio_sample` is over the limit of {MOST_MB} MB.", "audio_sample", 413)
-        await asyncio.to_thread(decode_reference, mesh, data, "audio_sample", 24000)
+        await budget.decode(decode_reference, mesh, data, "audio_sample", 24000)
     elif body.speaker_embedding and not file and not body.ref_text:
         data, voice.mime_type = np.array(body.speaker_embedding, "<f4").tobytes(), "application/octet-stream"
         voice.embedding_dim = len(body.speaker_embedding)
@@ -141,14 +154,14 @@ async def upload(request: Request) -> Response:
     if len({key, *(_key(other.name) for other in await _stored(mesh))}) > mesh.settings.max_voices:
         raise RequestError(f"There are already {mesh.settings.max_voices} voices; delete one.", status=413)
     meta = api.ObjectMeta(description=msgspec.json.encode(voice).decode())
-    await asyncio.shield(mesh.voices.put(key, data, meta))  # stopping halfway would leave its pieces behind
+    await asyncio.shield(ride_out(lambda: mesh.voices.put(key, data, meta)))  # halfway, it would leave pieces behind
     return json_reply({**voice.shown(), "success": True, "voice": voice.shown()})
 
 
 async def delete(request: Request) -> Response:
     name = request.path_params["name"][:256]
     try:
-        await asyncio.shield(Mesh.of(request).voices.delete(_key(name) or " "))
+        await asyncio.shield(ride_out(lambda: Mesh.of(request).voices.delete(_key(name) or " ")))
     except (NotFoundError, ObjectDeletedError):
         raise RequestError(f"No uploaded voice is named {name!r}.", "name", 404) from None
     return json_reply({"id": name, "deleted": True, "success": True, "message": f"Voice {name!r} is deleted."})

@@ -7,19 +7,22 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NoReturn
 
 from nats.js.errors import APIError
 
-from stagemesh.bus import jobs, wire
-from stagemesh.bus.calls import persist
+from stagemesh.admission import Admission
+from stagemesh.bus import jobs, logs, wire
+from stagemesh.bus.calls import FULL, persist, store_full
 from stagemesh.bus.connection import Bus
-from stagemesh.bus.logs import CLOSED, Reader, Superseded, Writer
+from stagemesh.bus.logs import CLOSED, Log, Reader, Writer
 from stagemesh.bus.registry import Registry, unserved
-from stagemesh.errors import RequestError
+from stagemesh.errors import RequestError, cancelled, overloaded
 from stagemesh.graph import Model, Plan
-from stagemesh.messages import INPUT, Chunk, End, Modality, Prompted, Request, Task
+from stagemesh.messages import INPUT, Chunk, End, Modality, Request, Task
 
 _QUEUE_FULL = 10077
+CHECK_SECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -46,19 +49,25 @@ def _durable(kept: str) -> Request:
 class Client:
     def __init__(self, bus: Bus) -> None:
         self.bus, self.registry = bus, Registry(bus)
+        self._admissions: dict[str, Admission] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
+    async def admit(self, call: Call) -> None:
+        """Raises a 429 if the call's stages have enough to do."""
+        if (key := call.model.fingerprint) not in self._admissions:
+            self._admissions[key] = Admission(self.registry, call.model, self.bus.settings.max_waiting)
+        await self._admissions[key].admit(call.plan, len(call.choices))
+
     async def stream(self, call: Call) -> AsyncGenerator[Event, None]:
-        """Closing the generator cancels every stage. A chunk may point into a worker's pool, and is valid till then."""
+        """Closing the generator cancels every stage."""
         kept, deadline = call.durable or ("", time.time() + self.bus.settings.request_timeout)
         events: asyncio.Queue[Event | Exception] = asyncio.Queue(4)  # a slow client leaves its backlog in the broker
-        tasks = [asyncio.create_task(self._watch(call, deadline, events))]
+        common = call.model.fingerprint, call.task, call.plan.steps
         requests = [
-            Request(
-                kept or uuid.uuid4().hex, call.model.fingerprint, call.task, call.plan.steps, seed, deadline, bool(kept)
-            )
+            Request(kept or uuid.uuid4().hex, *common, seed, deadline, bool(kept), "" if kept else self.bus.id)
             for _, seed in call.choices
         ]
+        tasks = [asyncio.create_task(self._watch(call, requests, events))]
         tasks += [asyncio.create_task(self._run(call, i, request, events)) for i, request in enumerate(requests)]
         try:
             open_outputs = len(call.choices) * len(call.plan.outputs)
@@ -86,23 +95,23 @@ class Client:
         try:
             async with AsyncExitStack() as stack, asyncio.TaskGroup() as group:
                 for modality, stage in call.plan.outputs.items():
-                    reader = Reader(self.bus, request, stage, empty=not request.durable, skip=Prompted.__name__)
+                    reader = Reader(self.bus, request, stage, empty=not request.durable, final=True)
                     group.create_task(relay(modality, await stack.enter_async_context(reader)))
-                group.create_task(self._write(request, INPUT, call.choices[choice][0]))
+                group.create_task(self._write(request, call.choices[choice][0]))
                 payload = wire.store(self.bus.pool, request.id, request)
                 for stage in request.readers_of(INPUT):
                     group.create_task(persist(partial(self._enqueue, request, payload, stage)))
         except* Exception as errors:
             await events.put(errors.exceptions[0])
 
-    async def _write(self, request: Request, name: str, *chunks: Chunk) -> None:
-        writer = Writer(self.bus, request, name)
+    async def _write(self, request: Request, chunk: Chunk) -> None:
+        writer = Writer(self.bus, request, INPUT)
+        writer.patient = False  # work that is under way has the first claim on any room
         if request.durable:
             await writer.recover()
             if writer.end:
                 return
-        for output in enumerate(chunks):
-            writer.append(output)
+        writer.append((0, chunk))
         writer.append(End("done"))
         await writer.run()
 
@@ -111,36 +120,61 @@ class Client:
             await jobs.enqueue(self.bus, request, payload, stage)
         except APIError as error:
             if error.err_code == _QUEUE_FULL:
-                raise RequestError("Too many requests are waiting; try again soon.", status=429) from None
+                raise overloaded("The broker's queue of jobs is full.") from None
+            if error.err_code in FULL:
+                raise store_full() from None
             raise
 
     async def _close(self, request: Request) -> None:
         self.bus.pool.release(request.id)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._write(request, CLOSED), max(1, request.deadline - time.time()))
+        with suppress(TimeoutError, RequestError):
+            await asyncio.wait_for(logs.close(self.bus, request), max(1, request.deadline - time.time()))
 
     async def is_under_way(self, kept: str) -> bool:
         """Whether the broker still has a durable request's input."""
-        return bool(await Writer(self.bus, _durable(kept), INPUT).recover())
+        return bool(await Log(self.bus, _durable(kept), INPUT).last())
 
     async def abandon(self, kept: str) -> None:
-        with suppress(Superseded):  # another gateway has just done it
-            await self._write(_durable(kept), CLOSED)
+        await logs.close(self.bus, _durable(kept))
 
-    async def _watch(self, call: Call, deadline: float, events: asyncio.Queue[Event | Exception]) -> None:
-        """Fails a call that passes its deadline, or that waits too long for a stage with no replica."""
-        settings, served = self.bus.settings, time.time()
-        while (now := time.time()) < deadline:
-            await asyncio.sleep(min(1, deadline - now))
+    async def _watch(self, call: Call, requests: list[Request], events: asyncio.Queue[Event | Exception]) -> None:
+        """Ends a call that would otherwise wait for ever."""
+        settings = self.bus.settings
+        try:
+            async with asyncio.timeout(requests[0].deadline - time.time()):
+                await self._check_until_failed(call, requests)
+        except TimeoutError:
+            limit = settings.video_timeout if call.durable else settings.request_timeout
+            await events.put(RequestError(f"The request passed its deadline of {limit:g} s.", status=504))
+        except RequestError as error:
+            await events.put(error)
+
+    async def _check_until_failed(self, call: Call, requests: list[Request]) -> NoReturn:
+        limit, served = self.bus.settings.replica_timeout, time.monotonic()
+        checked = served
+        while True:
+            await asyncio.sleep(1)
+            now = time.monotonic()
             missing = [stage for stage in unserved(call.model, self.registry.present()) if stage in call.plan.steps]
             if not missing:
-                served = time.time()
-            elif time.time() - served > settings.replica_timeout:
-                message = f"Stage {missing[0]!r} has had no replica for {settings.replica_timeout:g} s."
-                return await events.put(RequestError(message, status=503))
-        limit = settings.video_timeout if call.durable else settings.request_timeout
-        message = f"The request passed its deadline of {limit:g} s."
-        return await events.put(RequestError(message, status=504))
+                served = now
+            elif now - served > limit:
+                raise await self.registry.fault() or RequestError(
+                    f"Stage {missing[0]!r} has had no replica for {limit:g} s.", status=503
+                )
+            if now - checked > CHECK_SECONDS and self.bus.steady_for > CHECK_SECONDS:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(2):
+                        await self._check_logs(requests, self.bus.reconnected_at > checked)
+                        checked = now
+
+    async def _check_logs(self, requests: list[Request], after_outage: bool) -> None:
+        """A request that was cancelled in the queue, or that the broker has forgotten, sends no word of it."""
+        for request in requests:
+            if not request.durable and await Log(self.bus, request, CLOSED).last():
+                raise cancelled()
+            if after_outage and not await Log(self.bus, request, INPUT).last():
+                raise logs.truncated()
 
     async def close(self) -> None:
         self.registry.stop()

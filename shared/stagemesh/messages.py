@@ -4,13 +4,16 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from stagemesh.errors import RequestError
+from stagemesh.errors import RequestError, cancelled
 
 Task = Literal["chat", "completion", "speech", "transcription", "image", "video", "sound"]
 Modality = Literal["text", "audio", "image", "video", "transcript"]
 
 Tensor: TypeAlias = Any
 """A numpy array or a torch tensor. A reader gets the kind that the writer sent, and must not write to it."""
+
+FORMAT = 1
+"""Of listings, jobs, logs and saves. It changes when a process of the last version could misread one of them."""
 
 INPUT = "input"
 """The name of the log that holds what the client sent. It feeds the first stages of a graph."""
@@ -114,6 +117,7 @@ class Request(Struct):
     seed: int
     deadline: float  # Unix time
     durable: bool = False  # a stored job, whose logs are kept for longer and apart from the others
+    gateway: str = ""  # the process whose death cancels it; none for a durable one
 
     def readers_of(self, source: str) -> list[str]:
         return [name for name, step in self.steps.items() if source in step.inputs]
@@ -288,4 +292,4 @@ class End(Struct, omit_defaults=True):
         if self.outcome == "error":
             raise RequestError(self.message, self.param, self.status, self.code)
         if self.outcome == "cancelled":
-            raise RequestError("The request was cancelled.", status=500, code="cancelled")
+            raise cancelled()

@@ -3,7 +3,7 @@
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, FilePath
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from stagemesh.errors import SetupError
@@ -19,19 +19,30 @@ class Settings(BaseSettings):
     api_key: str | None = None
     allow_no_key: bool = False
     public_url: str | None = None  # how clients reach the gateway, where its Host header does not say
+    allowed_hosts: list[str] = []  # public names by which a gateway with no key may be called
+    allowed_origins: list[str] = []  # web pages that may call it
+    log_error_text: bool = False
     nats_url: str | None = None
+    nats_creds: FilePath | None = None
+    nats_ca: FilePath | None = None
+    nats_cert: FilePath | None = None
+    nats_key: FilePath | None = None
     data_dir: Path = Path.home() / ".local/share/stagemesh"
 
     request_timeout: float = Field(900, gt=0)
     video_timeout: float = Field(3600, gt=0)
     replica_timeout: float = Field(120, gt=0)
-    drain_timeout: float = Field(30, ge=0)
+    drain_timeout: float | None = Field(None, ge=0)
+    stuck_timeout: float = Field(120, gt=0)
     ack_wait: float = Field(2, gt=0)
     shm_mb: int = Field(1024, ge=0)
     log_mb: int = Field(512, ge=8)
     shared_gpu: bool = True
     replica_list: Path | None = None  # set by `serve`
 
+    max_waiting: int = Field(32, ge=0)
+    pace_speech: bool = True
+    gateway_mb: int = Field(2048, ge=1)
     max_body_mb: int = Field(40, ge=1)
     max_audio_seconds: float = Field(3600, gt=0)
     max_video_seconds: float = Field(600, gt=0)
@@ -54,6 +65,15 @@ class Settings(BaseSettings):
             raise SetupError(
                 f"anyone who can reach {self.host} could use it. Give --api-key, or set STAGEMESH_ALLOW_NO_KEY=1"
             )
+
+    @property
+    def worker_drain(self) -> float:
+        return 30 if self.drain_timeout is None else self.drain_timeout
+
+    @property
+    def gateway_drain(self) -> float:
+        """A worker can hand its requests on, but a gateway's connections end with it."""
+        return self.request_timeout if self.drain_timeout is None else self.drain_timeout
 
     @property
     def url(self) -> str:

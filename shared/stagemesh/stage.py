@@ -2,7 +2,8 @@
 
 Resuming after a death is part of the contract. A stage may simply produce its output again from the start, the same
 for the same input and seed: `Job.emit` drops what was already delivered. A stage for which that is too slow or not
-repeatable rebuilds its state from `Job.history`, and calls `Job.skip` for what it will not emit again.
+repeatable rebuilds its state from `Job.history`, and calls `Job.skip` for what it will not emit again. One whose
+state is not in its output keeps `Job.state` up to date, and goes on from there.
 """
 
 import inspect
@@ -74,6 +75,9 @@ class Job:
         self.readers = request.readers_of(stage)  # the later stages that this request runs on its output
         self.history = history
         """What earlier replicas delivered. None stands for a large chunk that died with its producer: emit it again."""
+        self.state: Chunk | None = None
+        """For a stage that `saves`. It sets this to a new chunk as it works, and the runtime stores one now and then,
+        after what was emitted before it. On a resume it starts as the last that was stored, if any was."""
         self.ended = False
         self._send, self._cursor = send, 0
 
@@ -119,6 +123,7 @@ class Stage(ABC):
 
     description: Description
     slots = 16  # how many jobs one replica takes at once
+    saves = False  # whether it uses `Job.state`
 
     @abstractmethod
     def __init__(self, context: Context) -> None:
@@ -150,6 +155,11 @@ class Stage(ABC):
     @abstractmethod
     def drop(self, job: Job) -> None:
         """Frees a job's state. Called once for each admitted job, however it ended."""
+
+    @property
+    def cache_pages(self) -> int:
+        """How many pages of a key-value cache its jobs hold. This alone is read from another thread."""
+        return 0
 
     def close(self) -> None:  # noqa: B027
         """Stops any processes that the stage started."""

@@ -1,12 +1,19 @@
 """Wrappers for calls to the broker."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import nats.errors
+from nats.js.errors import APIError, KeyWrongLastSequenceError, NotFoundError
+
+from stagemesh.errors import RequestError
 
 T = TypeVar("T")
+
+PATIENCE = 30  # seconds
+FULL = (10002, 10023, 10077)  # JetStream's codes for an account, a server and a stream with no room
 
 
 async def cancellable(call: Awaitable[T]) -> T:
@@ -30,3 +37,28 @@ async def persist(call: Callable[[], Awaitable[T]]) -> T:
             raise
         except nats.errors.Error:
             await asyncio.sleep(0.1)
+
+
+def store_full() -> RequestError:
+    return RequestError("The broker's store is full. Delete videos or voices, or give it more room.", status=507)
+
+
+async def ride_out(call: Callable[[], Awaitable[T]]) -> T:
+    """For stored data, which no deadline guards: repeats a call through a short outage, and no longer."""
+    until = time.monotonic() + PATIENCE
+
+    async def attempt() -> T | APIError:
+        try:
+            return await call()
+        except (NotFoundError, KeyWrongLastSequenceError) as answer:
+            return answer
+        except nats.errors.Error as error:
+            if isinstance(error, APIError) and error.err_code in FULL:
+                raise store_full() from None
+            if time.monotonic() > until:
+                raise RequestError("The broker cannot be reached.", status=503) from None
+            raise
+
+    if isinstance(result := await persist(attempt), APIError):
+        raise result
+    return result

@@ -11,11 +11,11 @@ from nats.js import api
 
 from stagemesh.bus import wire
 from stagemesh.bus.calls import cancellable
-from stagemesh.bus.connection import JOBS, RPC_TIMEOUT, Bus
+from stagemesh.bus.connection import RPC_TIMEOUT, Bus
+from stagemesh.bus.streams import JOBS
 from stagemesh.messages import Request
 
-PULL_SECONDS = 2
-MAX_DELIVERIES = 8  # a job that kills its workers must not visit them all for ever
+PULL_SECONDS = 1  # under `ack_wait`, so that a frozen worker's open pull is not given its own jobs again
 _payloads: msgspec.msgpack.Decoder[wire.Payload] = msgspec.msgpack.Decoder(wire.Payload)
 
 
@@ -33,21 +33,26 @@ class Delivery:
     """A job in this replica's hands. The broker gives it to another if the progress reports stop."""
 
     def __init__(self, message: Msg, queue: "Queue") -> None:
-        self.payload = _payloads.decode(message.data)
         self.count = message.metadata.num_delivered
         self.message, self._queue = message, queue
         self.reported = time.monotonic()
         queue.held.add(self)
 
+    @property
+    def payload(self) -> wire.Payload:
+        return _payloads.decode(self.message.data)
+
+    @property
+    def request_id(self) -> str:
+        return (self.message.headers or {}).get("Nats-Msg-Id", "").partition(".")[0]
+
+    @property
+    def held(self) -> bool:
+        return self in self._queue.held
+
     def abandon(self) -> None:
         """Lets go with no ack: acks are not fenced, so one would take the job from the replica that has it now."""
         self._queue.held.discard(self)
-
-    async def give_up(self) -> None:
-        """Leaves the job for another try, if it has any left."""
-        if self.count > MAX_DELIVERIES:
-            await self.ack()
-        self.abandon()
 
     async def postpone(self, seconds: float) -> None:
         self.abandon()
@@ -55,7 +60,7 @@ class Delivery:
             await self.message.nak(max(0.01, seconds))
 
     async def ack(self) -> None:
-        if self in self._queue.held:
+        if self.held:
             self.abandon()
             with suppress(nats.errors.Error):  # if it is lost, the next holder finds the log ended
                 await self.message.ack()
@@ -75,7 +80,7 @@ class Queue:
             durable_name=self._name, filter_subject=self._subject, ack_policy=api.AckPolicy.EXPLICIT,
             ack_wait=self._bus.settings.ack_wait, max_ack_pending=-1,
         )  # fmt: skip
-        await self._bus.js.add_consumer(self._stream, config)
+        await self._bus.keep(lambda: self._bus.js.add_consumer(self._stream, config))
         self._pulls = await self._bus.js.pull_subscribe_bind(self._name, self._stream)
 
     async def pull(self) -> Delivery | None:
@@ -86,7 +91,11 @@ class Queue:
         except nats.errors.Error:
             await asyncio.sleep(0.25)
             return None
-        return Delivery(message, self)
+        delivery = Delivery(message, self)
+        if delivery.count > 1 and self._bus.steady_for < self._bus.settings.ack_wait:
+            delivery.abandon()  # an outage made it overdue; it comes again only if its holder stays silent
+            return None
+        return delivery
 
     async def stop_pulling(self) -> None:
         await self._pulls.unsubscribe()

@@ -16,13 +16,16 @@ import nats.errors
 from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.js.api import RawStreamMsg
+from nats.js.errors import NotFoundError
 
 from stagemesh.bus import wire
-from stagemesh.bus.calls import persist
-from stagemesh.bus.connection import BULK, LOGS, LONG, RPC_TIMEOUT, Bus
+from stagemesh.bus.calls import FULL, persist, store_full
+from stagemesh.bus.connection import RPC_TIMEOUT, Bus
 from stagemesh.bus.pool import Stale
+from stagemesh.bus.streams import BULK, LOGS, LONG
 from stagemesh.errors import RequestError
-from stagemesh.messages import CHUNK_TYPES, Chunk, End, Request
+from stagemesh.messages import CHUNK_TYPES, INPUT, Chunk, End, Prompted, Request
 from stagemesh.stage import Output
 
 CLOSED = "_closed"
@@ -61,8 +64,9 @@ class _Ack(Struct):
 _records, _acks = msgspec.msgpack.Decoder(Record), msgspec.json.Decoder(_Ack)
 
 
-def _truncated() -> RequestError:
-    return RequestError("The broker dropped part of this request's data; raise STAGEMESH_LOG_MB.", status=503)
+def truncated() -> RequestError:
+    message = "The broker has lost part of this request's data: its store was reset, or STAGEMESH_LOG_MB is too small."
+    return RequestError(message, status=503)
 
 
 class Log:
@@ -82,16 +86,28 @@ class Log:
             return None
         raise nats.errors.Error(headers)
 
-    async def _stored(self) -> tuple[int, bytes] | None:
-        """The next record in the stream."""
-        return await persist(lambda: self._get(self.sequence))
+    async def _ask_leader(self, after: int | None) -> tuple[int, bytes] | None:
+        """The next record, or the last. A direct get is faster, but in a cluster it may reach a node that lags."""
 
-    async def _read_stored(self) -> Record | None:
-        if not (found := await self._stored()):
+        async def ask() -> RawStreamMsg | None:
+            with suppress(NotFoundError):
+                start = None if after is None else after + 1
+                return await self.bus.js.get_msg(self.stream, start, self.subject, next=bool(start))
+            return None
+
+        return (found.seq or 0, found.data or b"") if (found := await persist(ask)) else None
+
+    async def last(self) -> int:
+        """The stream sequence of the last record, or 0."""
+        return found[0] if (found := await self._ask_leader(None)) else 0
+
+    async def _read_stored(self, sure: bool = False) -> Record | None:
+        found = await persist(lambda: self._get(self.sequence))
+        if not (found := found or (await self._ask_leader(self.sequence) if sure else None)):
             return None
         record = _records.decode(found[1])
         if record.previous != self.sequence:
-            raise _truncated()
+            raise truncated()
         self.sequence = found[0]
         return record
 
@@ -102,6 +118,7 @@ class Writer(Log):
     def __init__(self, bus: Bus, request: Request, name: str) -> None:
         super().__init__(bus, request, name)
         self.end: End | None = None
+        self.patient = True  # whether it waits for room in a full store
         self._stored_end: End | None = None
         self._pending: deque[tuple[int, Chunk]] = deque()
         self._appended = self._written = 0
@@ -111,11 +128,11 @@ class Writer(Log):
     async def recover(self) -> list[Chunk | None]:
         """Reads what earlier replicas wrote. A chunk behind a handle is None: its owner may be gone, or may go."""
         history: list[Chunk | None] = []
-        while record := await self._read_stored():
+        while record := await self._read_stored(sure=bool(self.sequence)):
             for entry in record.entries:
                 if entry.index == len(history):
                     inline = isinstance(entry.payload, bytes)
-                    history.append(await _load(self.bus, entry) if inline else None)
+                    history.append(await _load(self.bus, entry, False) if inline else None)
             self.end = record.end or self.end
         self._stored_end = self.end
         if self.end == End("done") and any(chunk is None for chunk in history):
@@ -131,6 +148,11 @@ class Writer(Log):
             self._pending.append(output)
             self._appended += 1
         self._work.set()
+
+    async def write(self, index: int, chunk: Chunk) -> None:
+        """Stores one chunk now, in a log that has no end."""
+        self.append((index, chunk))
+        await self._publish(Record(self.bus.id, self.sequence, self._take()[0]))
 
     async def flushed(self) -> None:
         """Returns once everything appended so far is stored."""
@@ -157,7 +179,7 @@ class Writer(Log):
             # A log ends once. Only a failure to restore its lost chunks is told after that.
             news = end if not self._stored_end or (end and end.outcome == "error" and end != self._stored_end) else None
             if entries or news:
-                await self._publish(Record(self.bus.pool.id, self.sequence, entries, news))
+                await self._publish(Record(self.bus.id, self.sequence, entries, news))
             self._written = written
             self._progress.set()
             if end:
@@ -185,6 +207,8 @@ class Writer(Log):
 
         async def attempt() -> _Ack:
             ack = _acks.decode((await self.bus.nc.request(self.subject, data, RPC_TIMEOUT, headers=headers)).data)
+            if ack.error and ack.error.err_code in FULL and not self.patient:
+                raise store_full()
             if ack.error and ack.error.err_code not in _WRONG_LAST_SEQUENCE:
                 raise nats.errors.Error(ack.error.description)
             return ack
@@ -192,8 +216,8 @@ class Writer(Log):
         ack = await persist(attempt)
         if not ack.error:
             self.sequence = ack.seq
-        elif not (found := await self._stored()):
-            raise _truncated()
+        elif not (found := await self._ask_leader(self.sequence)):
+            raise truncated()
         elif found[1] == data:  # an earlier try was stored, and only its ack was lost
             self.sequence = found[0]
         else:
@@ -201,14 +225,22 @@ class Writer(Log):
 
     async def abort(self, error: RequestError) -> None:
         """Ends a log that cannot be continued, whatever is left of it."""
-        data = msgspec.msgpack.encode(Record(self.bus.pool.id, self.sequence, [], End.of(error)))
+        data = msgspec.msgpack.encode(Record(self.bus.id, self.sequence, [], End.of(error)))
         await persist(lambda: self.bus.js.publish(self.subject, data, RPC_TIMEOUT))
 
 
-async def _load(bus: Bus, entry: Entry) -> Chunk:
+async def close(bus: Bus, request: Request) -> None:
+    """Cancels a request at every stage, if nobody has yet."""
+    writer = Writer(bus, request, CLOSED)
+    writer.append(End("done"))
+    with suppress(Superseded):
+        await writer.run()
+
+
+async def _load(bus: Bus, entry: Entry, copy: bool) -> Chunk:
     if entry.type not in CHUNK_TYPES:
         raise RequestError(f"A stage sent a {entry.type} to a reader that does not know that type.", status=500)
-    return await wire.load(bus.pool, entry.payload, CHUNK_TYPES[entry.type])
+    return await wire.load(bus.pool, entry.payload, CHUNK_TYPES[entry.type], copy)
 
 
 class Reader(Log):
@@ -216,13 +248,17 @@ class Reader(Log):
 
     _subscription: Subscription
 
-    def __init__(self, bus: Bus, request: Request, name: str, *, empty: bool = False, skip: str = "") -> None:
+    def __init__(self, bus: Bus, request: Request, name: str, *, empty: bool = False, final: bool = False) -> None:
         """Pass `empty` if nothing can be written before this reader is open; that saves a look at the stream.
 
-        Chunks of the type `skip` are passed over without being fetched.
+        `final` is for the reader whose chunks go to the client. It passes over what is only for later stages.
         """
         super().__init__(bus, request, name)
-        self._skip = skip
+        self._skip = Prompted.__name__ if final else ""
+        # These may be in use after their request is released: in a reply to a slow client, or in a stage's cache.
+        self._copy = final or name == INPUT
+        self._begun = not final and name != CLOSED  # a job is enqueued with its input's first record
+        self._silences = 0
         self.end: End | None = None
         self._behind = not empty
         self._live: deque[Msg] = deque(maxlen=LIVE_BACKLOG)
@@ -254,7 +290,7 @@ class Reader(Log):
             with suppress(Stale):  # the producer's successor will send it again
                 while self._count in self._entries:
                     if (entry := self._entries[self._count]).type != self._skip:
-                        chunks.append(await _load(self.bus, entry))
+                        chunks.append(await _load(self.bus, entry, self._copy))
                     del self._entries[self._count]
                     self._count += 1
             if chunks:
@@ -264,7 +300,17 @@ class Reader(Log):
                 if not self._entries:
                     return None
             if not await self.poll():
-                await self._wait()
+                await (self._check_kept() if self._silences > 2 else self._wait())
+
+    async def _check_kept(self) -> None:
+        """A log that the broker has dropped whole looks like one with nothing new."""
+        self._silences = 2
+        if self.sequence:
+            if (last := await self.last()) < self.sequence:
+                raise truncated()
+            self._behind |= last > self.sequence
+        elif self._begun and self.bus.steady_for > 10 and not await Log(self.bus, self.request, INPUT).last():
+            raise truncated()
 
     async def poll(self) -> bool:
         """Takes in one record, if there is one to be had."""
@@ -310,6 +356,7 @@ class Reader(Log):
     def _tick(self, delay: float) -> None:
         """Silence may be a lost last message, so look at the stream: less often, the longer it lasts."""
         delay = 1 if self._heard else min(delay * 2, 4)
+        self._silences = 0 if self._heard else self._silences + 1
         if not self._heard:
             self._doubt()
         self._heard = False

@@ -50,7 +50,7 @@ class Connector(Protocol):
     """Moves large payloads. Each belongs to a request, and stays unchanged until that request is released."""
 
     def put(self, request: str, parts: Sequence[memoryview]) -> Handle: ...
-    async def get(self, handle: Handle) -> memoryview: ...
+    async def get(self, handle: Handle, copy: bool) -> memoryview: ...
     def holds(self, request: str) -> bool: ...
     def release(self, request: str) -> None: ...
 
@@ -136,6 +136,10 @@ class Pool:
         self._handles[request].append(handle)
         return handle
 
+    @property
+    def held_bytes(self) -> int:
+        return sum(map(len, self._live.values()))
+
     def holds(self, request: str) -> bool:
         return request in self._handles
 
@@ -146,14 +150,17 @@ class Pool:
                 _GENERATION.pack_into(self._memory, handle.offset, 0)
                 self._extents.give(handle.offset, _slot_size(handle.size))
 
-    async def get(self, handle: Handle) -> memoryview:
+    async def get(self, handle: Handle, copy: bool) -> memoryview:
+        """Without `copy`, what is returned may turn into another request's data once this one is released."""
         if handle.segment is not None:
             memory = self._peers[handle.owner][0] if handle.owner in self._peers else _attach(handle)
             if memory is not None:
                 self._peers[handle.owner] = memory, time.monotonic()
+                data = memory[handle.offset + HEADER :][: handle.size]
+                data = np.array(data).data.toreadonly() if copy else data
                 if _GENERATION.unpack_from(memory, handle.offset)[0] != handle.generation:
                     raise Stale
-                return memory[handle.offset + HEADER :][: handle.size]
+                return data
         return await self._pull(handle)
 
     def tidy(self, idle: float) -> None:

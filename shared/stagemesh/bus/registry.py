@@ -1,6 +1,7 @@
 """What the mesh serves and who serves it. Descriptions outlive workers; presence does not."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,12 +12,18 @@ import msgspec
 import nats.errors
 from msgspec import Struct
 from nats.aio.msg import Msg
+from nats.js.errors import APIError
 from nats.js.kv import KeyValue
 
-from stagemesh.bus.calls import cancellable, persist
-from stagemesh.bus.connection import JOBS, Bus
+from stagemesh.bus.calls import FULL, cancellable, persist, store_full
+from stagemesh.bus.connection import Bus
 from stagemesh.bus.jobs import consumer_name
+from stagemesh.bus.streams import JOBS
+from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Node
+from stagemesh.messages import FORMAT
+
+log = logging.getLogger(__name__)
 
 MODELS, WORKERS = "sm-models", "sm-workers"
 HEARTBEAT, PRESENCE = 2.0, 8.0
@@ -31,6 +38,11 @@ class Listing(Struct):
     stage: str
     node: Node
     created: float
+    format: int = 1  # that of its jobs and logs too
+
+
+class _Versioned(Struct):
+    format: int = 1
 
 
 class WorkerInfo(Struct):
@@ -41,6 +53,10 @@ class WorkerInfo(Struct):
     host: str
     pid: int
     active: int = 0
+    slots: dict[str, int] = {}  # by stage
+    free_slots: dict[str, int] = {}
+    cache_pages: int = 0  # these two are what it holds for requests
+    pool_bytes: int = 0
 
 
 async def announce(bus: Bus, listings: list[Listing], status: Callable[[], WorkerInfo]) -> None:
@@ -51,9 +67,12 @@ async def announce(bus: Bus, listings: list[Listing], status: Callable[[], Worke
     async def answer(message: Msg) -> None:
         await message.respond(msgspec.msgpack.encode(status()))
 
+    async def publish() -> None:
+        for listing in listings:
+            await models.put(f"{listing.fingerprint}.{listing.stage}", msgspec.msgpack.encode(listing))
+
     subscription = await bus.nc.subscribe(f"sm.worker.{key}", cb=answer)
-    for listing in listings:
-        await models.put(f"{listing.fingerprint}.{listing.stage}", msgspec.msgpack.encode(listing))
+    await bus.keep(publish)
     try:
         while True:
             with suppress(nats.errors.Error):
@@ -62,7 +81,7 @@ async def announce(bus: Bus, listings: list[Listing], status: Callable[[], Worke
     finally:
         with suppress(nats.errors.Error):
             await subscription.unsubscribe()
-            await workers.delete(key)
+            await cancellable(workers.delete(key))
 
 
 class Registry:
@@ -107,7 +126,9 @@ class Registry:
 
     def _on_listing(self, key: str, value: bytes | None) -> None:
         self._listings.pop(key, None)
-        if value:
+        if value and (found := msgspec.msgpack.decode(value, type=_Versioned).format) != FORMAT:
+            log.warning("%s is not served: it has the format %d, and this version %d", key, found, FORMAT)
+        elif value:
             self._listings[key] = msgspec.msgpack.decode(value, type=Listing)
         groups: defaultdict[str, dict[str, Listing]] = defaultdict(dict)
         for listing in self._listings.values():
@@ -153,12 +174,25 @@ class Registry:
         """Pipelines that have a worker, while some stage of theirs has never had one."""
         return sorted({info.pipeline for info in self.present()} - {model.name for model in self._models})
 
+    async def fault(self) -> RequestError | None:
+        """Why no worker may have been heard from, if the broker is the cause."""
+        try:
+            await cancellable(self._buckets[1].put("probe", b""))
+        except nats.errors.Error as error:
+            if isinstance(error, APIError) and error.err_code in FULL:
+                return store_full()
+            return RequestError("The broker cannot be reached, or has stopped storing messages.", status=503)
+        return None
+
+    async def queue(self, model: Model, stage: str) -> dict[str, int]:
+        info = await cancellable(self._bus.js.consumer_info(JOBS, consumer_name(model.fingerprint, stage)))
+        return {"waiting": info.num_pending or 0, "held": info.num_ack_pending or 0}
+
     async def snapshot(self) -> dict[str, Any]:
         queues = {}
         for model in self.models().values():
             for stage in model.nodes:
-                info = await self._bus.js.consumer_info(JOBS, consumer_name(model.fingerprint, stage))
-                queues[f"{model.name}/{stage}"] = {"waiting": info.num_pending, "held": info.num_ack_pending}
+                queues[f"{model.name}/{stage}"] = await self.queue(model, stage)
         return {"workers": msgspec.to_builtins(await self.workers()), "queues": queues}
 
 

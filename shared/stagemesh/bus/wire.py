@@ -109,6 +109,6 @@ def store(connector: Connector, request: str, value: Struct) -> Payload:
     return b"".join(parts) if sum(part.nbytes for part in parts) <= INLINE_LIMIT else connector.put(request, parts)
 
 
-async def load(connector: Connector, payload: Payload, kind: type[T]) -> T:
+async def load(connector: Connector, payload: Payload, kind: type[T], copy: bool = False) -> T:
     """Raises Stale if the payload was behind a handle and is gone."""
-    return unpack(memoryview(payload) if isinstance(payload, bytes) else await connector.get(payload), kind)
+    return unpack(memoryview(payload) if isinstance(payload, bytes) else await connector.get(payload, copy), kind)

@@ -34,7 +34,9 @@ class Cores:
         self._board, self._place = np.zeros(PLACES), random.randrange(PLACES)
         with suppress(OSError):  # with nowhere to write, a stage takes itself to be alone
             data_dir.mkdir(0o700, parents=True, exist_ok=True)
-            with (data_dir / f"cores-{socket.gethostname()}").open("a+b") as file:
+            path = data_dir / f"cores-{socket.gethostname()}"
+            path.touch(0o600)
+            with path.open("a+b") as file:
                 file.truncate(self._board.nbytes)
                 self._board = np.frombuffer(mmap.mmap(file.fileno(), 0))
 

@@ -28,18 +28,36 @@ class Host:
         self.loaded: asyncio.Future[None] = self.loop.create_future()
         self.stopped: asyncio.Future[None] = self.loop.create_future()
         self.freed = asyncio.Event()
-        self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.outbox: deque[tuple[Job, Output]] = deque()
         self.flush_due = False
+        self.unfed: dict[Job, int] = {}  # how many of each job's inputs are still open
+        self.working = False  # the thread is in the stage's code
+        self.pulse = 0  # counts the signs that the stage is getting on
         self._jobs: set[Job] = set()
         self._ended: list[Job] = []
         self._open, self._cores = True, cores
-        context = Context(name, spec, lambda: self.inbox.put(lambda: None), cores.share, neighbours)
+        context = Context(name, spec, lambda: self.inbox.put(lambda: None), self._share, neighbours)
         threading.Thread(target=self._main, args=(context,), name=f"stage-{name}", daemon=True).start()
 
     @property
+    def free_slots(self) -> int:
+        return self.stage.slots - len(self.sinks) - len(self.expected)
+
+    @property
     def has_room(self) -> bool:
-        return len(self.sinks) + len(self.expected) < self.stage.slots
+        return self.free_slots > 0
+
+    @property
+    def owes(self) -> bool:
+        """Whether it has work in hand, rather than waiting for another stage or for a job."""
+        return self.working or 0 in self.unfed.values()
+
+    async def caught_up(self) -> None:
+        """Returns once the thread has ended its step, and taken in everything that it was told before."""
+        seen = asyncio.Event()
+        self.inbox.put(lambda: self.loop.call_soon_threadsafe(seen.set))
+        await seen.wait()
 
     async def room(self) -> None:
         while not self.has_room:
@@ -65,13 +83,21 @@ class Host:
             if output.outcome != "done":
                 raise SetupError(f"stage {self.name!r} failed its warm-up: {output.message}")
 
-    def admit(self, request: Request, history: Sequence[Chunk | None], sink: Callable[[Output], None]) -> Job:
+    def admit(
+        self,
+        request: Request,
+        history: Sequence[Chunk | None],
+        sink: Callable[[Output], None],
+        state: Chunk | None = None,
+    ) -> Job:
         job = Job(request, self.name, history, self._send)
-        self.sinks[job] = sink
+        job.state, self.sinks[job], self.unfed[job] = state, sink, len(job.inputs)
         self.inbox.put(partial(self._admit, job))
         return job
 
     def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
+        if chunk is None and job in self.unfed:
+            self.unfed[job] -= 1
         self.inbox.put(partial(self._feed, job, source, chunk))
 
     def end(self, job: Job, end: End) -> None:
@@ -85,7 +111,7 @@ class Host:
     def _deliver(self, job: Job, output: Output) -> None:
         if sink := self.sinks.get(job):
             if isinstance(output, End):
-                del self.sinks[job]
+                del self.sinks[job], self.unfed[job]
                 self.freed.set()
             sink(output)
 
@@ -94,9 +120,15 @@ class Host:
         while self.outbox:
             self._deliver(*self.outbox.popleft())
 
+    def _share(self) -> int:
+        self.pulse += 1  # on a CPU, a diffusion model asks before each block of a step that may take many minutes
+        return self._cores.share()
+
     def _send(self, job: Job, output: Output) -> None:
         if isinstance(output, End):
             self._ended.append(job)
+        else:
+            self.pulse += 1
         self.outbox.append((job, output))
         if not self.flush_due:  # one wake-up serves a whole batch
             self.flush_due = True
@@ -120,13 +152,17 @@ class Host:
         while self._open:
             if not busy:
                 self._cores.mark(False)
-                self.inbox.get()()
+                self.working = False
+                first = self.inbox.get()
+                self.working = True
+                first()
             self._cores.mark(True)
             for _ in range(self.inbox.qsize()):
                 self.inbox.get()()
             self._drop_ended()
             try:
                 busy = self.stage.step()
+                self.pulse += busy
             except EngineDead:
                 raise
             except Exception as error:

@@ -6,19 +6,25 @@ import os
 import signal
 import socket
 import time
+from contextlib import suppress
 
 import msgspec
 
-from stagemesh import heap, targets
+from stagemesh import heap, privacy, targets
 from stagemesh.bus import jobs, wire
 from stagemesh.bus.connection import Bus
-from stagemesh.bus.pool import Stale
+from stagemesh.bus.logs import CLOSED, Log
+from stagemesh.bus.pool import Handle, Stale
 from stagemesh.bus.registry import Listing, WorkerInfo, announce
+from stagemesh.bus.saves import Saves
 from stagemesh.graph import Node, Pipeline, StageSpec
-from stagemesh.messages import Request
+from stagemesh.messages import FORMAT, Request
+from stagemesh.runtime import watchdog
 from stagemesh.runtime.assignment import Assignment
 from stagemesh.runtime.cpu import Cores, spin_briefly
 from stagemesh.runtime.host import Host
+from stagemesh.runtime.orphans import Orphans
+from stagemesh.runtime.suspects import Floor
 from stagemesh.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,25 +35,36 @@ class Worker:
         self._bus, self._pipeline, self._hosts = bus, pipeline, hosts
         self._fingerprint = targets.fingerprint(pipeline)
         self._queues = {name: jobs.Queue.of_stage(bus, self._fingerprint, name) for name in hosts}
-        self._assignments: set[asyncio.Task[None]] = set()
+        self._assignments: dict[asyncio.Task[None], Assignment] = {}
+        self._floor, self._saves = Floor(hosts), Saves()
+        self._orphans = Orphans(bus, lambda: [one.request for one in self._assignments.values()])
 
     def _status(self) -> WorkerInfo:
-        active = len({job.id for host in self._hosts.values() for job in host.sinks})
-        where = socket.gethostname(), os.getpid()
-        return WorkerInfo(self._bus.pool.id, self._pipeline.name, self._fingerprint, list(self._hosts), *where, active)
+        hosts = self._hosts
+        return WorkerInfo(
+            self._bus.id, self._pipeline.name, self._fingerprint, list(hosts), socket.gethostname(), os.getpid(),
+            active=len({job.id for host in hosts.values() for job in host.sinks}),
+            slots={name: host.stage.slots for name, host in hosts.items()},
+            free_slots={name: host.free_slots for name, host in hosts.items()},
+            cache_pages=sum(host.stage.cache_pages for host in hosts.values()),
+            pool_bytes=self._bus.pool.held_bytes,
+        )  # fmt: skip
 
     def _listing(self, name: str) -> Listing:
-        spec = self._pipeline.stages[name]
+        spec, stages = self._pipeline.stages[name], list(self._pipeline.stages)
         node = Node(spec.inputs, spec.output, self._hosts[name].stage.description)
-        return Listing(self._pipeline.name, self._fingerprint, list(self._pipeline.stages), name, node, time.time())
+        return Listing(self._pipeline.name, self._fingerprint, stages, name, node, time.time(), FORMAT)
 
     async def serve(self, drain: asyncio.Event, leave: asyncio.Event) -> None:
         """Takes jobs until `drain`, then works on those it has until they end or `leave` is set."""
         for queue in self._queues.values():
             await queue.open()
+        if any(host.stage.saves for host in self._hosts.values()):
+            await self._saves.open(self._bus)
         async with asyncio.TaskGroup() as group:
             upkeep = [group.create_task(queue.report_progress()) for queue in self._queues.values()]
-            upkeep += [group.create_task(_watch(host)) for host in self._hosts.values()]
+            upkeep.append(group.create_task(watchdog.watch(self._hosts, self._bus.settings.stuck_timeout)))
+            upkeep.append(group.create_task(self._orphans.watch()))
             intake = [group.create_task(self._pull(name)) for name in self._hosts]
             intake.append(group.create_task(announce(self._bus, list(map(self._listing, self._hosts)), self._status)))
             await drain.wait()
@@ -55,39 +72,56 @@ class Worker:
                 task.cancel()
             for queue in self._queues.values():
                 await queue.stop_pulling()
-            asyncio.get_running_loop().call_later(self._bus.settings.drain_timeout, leave.set)
+            asyncio.get_running_loop().call_later(self._bus.settings.worker_drain, leave.set)
             while self._assignments and not leave.is_set():
                 await asyncio.sleep(0.05)
-            for task in (*upkeep, *self._assignments):  # what is left is redelivered
+            left = list(self._assignments.values())
+            for task in (*upkeep, *self._assignments):
                 task.cancel()
+        with suppress(TimeoutError):  # they are redelivered in any case
+            async with asyncio.timeout(0.5):
+                await asyncio.gather(*(one.hand_back() for one in left), return_exceptions=True)
 
     async def _pull(self, stage: str) -> None:
         host = self._hosts[stage]
         while True:
             await host.room()
-            if not (delivery := await self._queues[stage].pull()):
+            if not (delivery := await self._queues[stage].pull()) or not (request := await self._read(delivery)):
                 continue
-            try:
-                request = await wire.load(self._bus.pool, delivery.payload, Request)
-            except Stale:  # a large request, whose gateway has let go of it or cannot be reached just now
-                await delivery.give_up()
+            if delivery.count > 1 and any(
+                (one.request.id, one.stage, one.delivery.held) == (request.id, stage, True)
+                for one in self._assignments.values()
+            ):  # this replica's reports were late
+                delivery.abandon()
                 continue
             await host.room()  # a stage in this process may have handed a request over meanwhile
             host.expected.add(request.id)
-            task = asyncio.create_task(self._work(stage, delivery, request))
-            self._assignments.add(task)
-            task.add_done_callback(self._assignments.discard)
+            assignment = Assignment(self._bus, self._floor, self._saves, delivery, request, stage)
+            task = asyncio.create_task(self._work(assignment))
+            self._assignments[task] = assignment
+            task.add_done_callback(self._assignments.pop)
 
-    async def _work(self, stage: str, delivery: jobs.Delivery, request: Request) -> None:
+    async def _read(self, delivery: jobs.Delivery) -> Request | None:
         try:
-            await Assignment(self._bus, self._hosts, delivery, request).run(stage)
+            payload = delivery.payload
+            return await wire.load(self._bus.pool, payload, Request, copy=True)
+        except msgspec.DecodeError:
+            log.exception("the job of request %s cannot be read, and is dropped", delivery.request_id)
+            await delivery.ack()
+        except Stale:  # a large request, whose gateway has let go of it, has died, or cannot be reached just now
+            assert isinstance(payload, Handle)
+            request = Request(delivery.request_id, "", "chat", {}, 0, 0, gateway=payload.owner)
+            await self._orphans.check(request)
+            await (delivery.ack() if await Log(self._bus, request, CLOSED).last() else delivery.postpone(1))
+        return None
+
+    async def _work(self, assignment: Assignment) -> None:
+        try:
+            await self._orphans.check(assignment.request)
+            await assignment.run()
         except Exception:
-            log.exception("request %s failed outside stage %s", request.id, stage)
-            await delivery.give_up()
-
-
-async def _watch(host: Host) -> None:
-    await asyncio.shield(host.stopped)
+            log.exception("request %s is left for another try", assignment.request.id)
+            assignment.delivery.abandon()
 
 
 def _neighbours(pipeline: Pipeline, stages: list[str], name: str, settings: Settings) -> list[tuple[str, StageSpec]]:
@@ -114,6 +148,7 @@ async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None
             spin_briefly()
         hosts[name] = Host(name, spec, Cores(settings.data_dir), neighbours)
         await hosts[name].start()
+    privacy.guard_logs(settings)
     drain, leave = asyncio.Event(), asyncio.Event()
 
     def interrupt() -> None:

@@ -1,5 +1,6 @@
 """Stages with no model, whose output a test can predict. They are written as anyone's plug-in would be."""
 
+import ctypes
 import os
 import random
 import time
@@ -55,6 +56,15 @@ def blob(seed, index, size):
     return np.random.default_rng([seed, index]).integers(0, 256, size, np.uint8)
 
 
+DEADLY_SEED = 666_666  # for Upper
+POISONS = {  # by the prompt, and the word at which each acts
+    ("exit", 0): lambda: os._exit(1),
+    ("exit later", 5): lambda: os._exit(1),
+    ("hang", 5): lambda: time.sleep(3600),
+    ("hang the interpreter", 5): lambda: ctypes.PyDLL(None).sleep(3600),
+}
+
+
 class Words(Toy):
     description = Description(("chat",), parameters=("max_tokens",))
 
@@ -62,20 +72,25 @@ class Words(Toy):
         prompt, count = await read_text(inputs), job.params.max_tokens or 8
         if prompt == "refuse":
             raise RequestError("The toy refuses.", "messages")
-        if prompt == "exit":
-            os._exit(1)
-        for word in words(prompt, job.seed, count):
-            time.sleep(self.delay)
+        for i, word in enumerate(words(prompt, job.seed, count)):
+            POISONS.get((prompt, i), lambda: None)()
+            time.sleep(self.delay * (i >= len(job.history)))  # as a model that resumes by a prefill
             yield Text(word)
-            if prompt == "crash":
-                raise ZeroDivisionError("secret")
+            if prompt.startswith("crash"):
+                raise ZeroDivisionError(f"secret: {prompt}")
         yield Usage(len(prompt), count)
+
+
+class Senses(Words):
+    description = Description(("chat",), ("image", "audio", "video"), parameters=("max_tokens",))
 
 
 class Upper(Toy):
     async def run(self, job, inputs):
         async for chunk in inputs:
             time.sleep(self.delay)
+            if isinstance(chunk, Text) and (job.seed, chunk.text[:3]) == (DEADLY_SEED, "w5-"):
+                os._exit(1)
             yield Text(chunk.text.upper()) if isinstance(chunk, Text) else chunk
 
 

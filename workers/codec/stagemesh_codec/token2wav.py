@@ -1,11 +1,12 @@
 """The stage that turns Qwen2.5-Omni's codes into sound: flow matching to a mel spectrogram, and then BigVGAN.
 
-Its pieces depend on nothing but the codes, so a stream is the same whatever the load, and a resume just decodes again.
+Its pieces depend on nothing but the codes, so a stream is the same whatever the load, and after any resume.
 """
 
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,11 +32,20 @@ class Token2WavOptions(DeviceOptions):
     lookahead_blocks: Positive = 2
 
 
+class Token2WavState(Chunk):
+    pieces: int  # that it has played
+    start: int
+    past: list[Any]
+    last_mel: list[Any]
+
+
 @dataclass(eq=False, kw_only=True)
 class _Stream(CodeStream):
     random: torch.Generator  # drawn from block by block, it gives the reference's noise for this seed
     noise: list[Tensor] = field(default_factory=list)  # like `waiting`, it starts at the first unfinished block
     start: int = 0
+    pieces: int = 0
+    played: int = 0  # on a resume, how many codes to pass over
     voice: str = ""
     past: list[Tensor] = field(default_factory=list)
     last_mel: list[Tensor] = field(default_factory=list)  # the vocoder's context
@@ -47,12 +57,13 @@ class _Stream(CodeStream):
 
 class Token2Wav(Stage):
     description = Description(("chat",))
+    saves = True
 
     def __init__(self, context: Context) -> None:
         options, path = context.options(Token2WavOptions), context.model_path()
         placement.budget(context)
         config, place = (
-            AutoConfig.from_pretrained(path).token2wav_config,
+            AutoConfig.from_pretrained(path, trust_remote_code=False).token2wav_config,
             Placement.choose(options.device, options.dtype, torch.float32),
         )
         weights = Weights.open(path, place.device)
@@ -63,7 +74,7 @@ class Token2Wav(Stage):
             voices = read_pickle(path / "spk_dict.pt")
             self._voices = {name: self._flow.speaker(one["cond"], one["ref_mel"]) for name, one in voices.items()}
         weights.finish("thinker.*", "talker.*", "token2wav.*.inv_freq")
-        self.slots, self._lookahead = options.slots, options.lookahead_blocks
+        self.slots, self._lookahead, self._place = options.slots, options.lookahead_blocks, place
         self._hop = math.prod(config.bigvgan_config.upsample_rates)
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
         self._most_windows = 4 if place.is_cpu else 16
@@ -79,7 +90,17 @@ class Token2Wav(Stage):
         return Example("chat", [Codes([[0]], voice=next(iter(self._voices)))], Params())
 
     def admit(self, job: Job) -> None:
-        self._streams[job] = _Stream(job, random=torch.Generator().manual_seed(job.seed))
+        stream = self._streams[job] = _Stream(job, random=torch.Generator().manual_seed(job.seed))
+        if isinstance(state := job.state, Token2WavState) and None not in job.history:
+            job.skip(state.pieces)
+            stream.pieces, stream.start = state.pieces, state.start
+            stream.past, stream.last_mel = ([self._place(one) for one in some] for some in (state.past, state.last_mel))
+            stream.played = state.start * self._flow.codes_per_block
+            for _ in range(state.start):
+                self._draw(stream)
+
+    def _draw(self, stream: _Stream) -> Tensor:
+        return torch.randn(self._flow.block, self._flow.mels, generator=stream.random)
 
     def drop(self, job: Job) -> None:
         del self._streams[job]
@@ -87,7 +108,8 @@ class Token2Wav(Stage):
     def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
         stream = self._streams[job]
         if isinstance(chunk, Codes):
-            stream.waiting += chunk.frames
+            stream.waiting += chunk.frames[stream.played :]
+            stream.played = max(0, stream.played - len(chunk.frames))
             stream.voice = chunk.voice or stream.voice
         elif isinstance(chunk, Cutoff | Usage):
             stream.notes.append(chunk)
@@ -101,7 +123,7 @@ class Token2Wav(Stage):
         codes = [code for (code,) in stream.waiting[: self._wanted(stream)]]
         blocks = math.ceil(len(codes) / self._flow.codes_per_block)
         while len(stream.noise) < blocks:
-            stream.noise.append(torch.randn(self._flow.block, self._flow.mels, generator=stream.random))
+            stream.noise.append(self._draw(stream))
         noise, kept = torch.stack(stream.noise), min(blocks, stream.piece)
         return Window(codes, noise, self._voices[stream.voice], stream.start, kept, stream.past)
 
@@ -128,5 +150,7 @@ class Token2Wav(Stage):
             sound = self._vocoder(torch.stack([mel for _, mel, _ in alike])).view(len(alike), -1).float().numpy()
             for (stream, _, heard), samples in zip(alike, sound, strict=True):
                 stream.play(samples[heard], RATE)
+                stream.pieces += 1
+                stream.job.state = Token2WavState(stream.pieces, stream.start, stream.past, stream.last_mel)
                 stream.finish_if_done()
         return True

@@ -19,3 +19,13 @@ class Latents(Chunk):
     values: Tensor
     params: Params
     partial: bool = False
+
+
+class Midway(Chunk):
+    """What `denoise` saves. A pipeline that is run again, and given these in place of its own, arrives where it was."""
+
+    steps: int = 0  # calls to the scheduler
+    outputs: list[tuple[list[int], str]] = []  # the shape and the type of each row that the transformer returned
+    results: dict[int, Tensor] = {}  # of the last step, and of each that ended a schedule, by their numbers
+    scheduler: dict[str, Any] = {}  # what a multistep solver remembers
+    previews: list[Tensor] = []

@@ -45,6 +45,8 @@ class _Rehearsal(Script):
 
 
 class DenoiseStage(Stage):
+    saves = True
+
     def __init__(self, context: Context) -> None:
         options = self._options = context.options(DenoiseOptions)
         budget(context)

@@ -113,6 +113,11 @@ class Engine(ABC):
     def structure(self, params: Params, template: str) -> Structure | None:
         return None
 
+    @property
+    def cache_pages(self) -> int:
+        """In use. vLLM keeps its own count."""
+        return 0
+
     def close(self) -> None:  # noqa: B027
         pass
 
@@ -168,6 +173,10 @@ class EngineStage(Stage):
     def __init__(self, context: Context, options: EngineOptions) -> None:
         self.path, self.slots = context.model_path(), options.slots
         self.engine = _load(self.path, options, context)
+
+    @property
+    def cache_pages(self) -> int:
+        return self.engine.cache_pages
 
     def step(self) -> bool:
         return self.engine.step()

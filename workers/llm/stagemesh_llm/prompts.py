@@ -23,10 +23,12 @@ def too_long(tokens: object, engine: Engine, param: str, extra: str = "") -> Req
 class Prompter:
     def __init__(self, path: Path, engine: Engine, template: str | None, variables: dict[str, Any]) -> None:
         self._engine, self._variables = engine, variables
-        self.config = AutoConfig.from_pretrained(path)
+        self.config = AutoConfig.from_pretrained(path, trust_remote_code=False)
         sees = {"vision_config", "thinker_config"} & set(self.config.sub_configs)
-        self.processor = AutoProcessor.from_pretrained(path) if sees else None
-        self.tokenizer = self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(path)
+        self.processor = AutoProcessor.from_pretrained(path, trust_remote_code=False) if sees else None
+        self.tokenizer = (
+            self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        )
         templates = template or (self.processor and self.processor.chat_template) or self.tokenizer.chat_template or ""
         self._templates: dict[str, str] = templates if isinstance(templates, dict) else {"default": templates}
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]

@@ -21,7 +21,7 @@ _PLUGIN = "stagemesh_llm.vllm_states"
 def arguments(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     if "thinker_config" not in read_json(path / "config.json"):
         return {}
-    if not (config := AutoConfig.from_pretrained(path)).enable_audio_output:
+    if not (config := AutoConfig.from_pretrained(path, trust_remote_code=False)).enable_audio_output:
         return {}
     for name, plain in {"pipeline_parallel_size": 1, "data_parallel_size": 1, "speculative_config": None}.items():
         if given.get(name, plain) != plain:

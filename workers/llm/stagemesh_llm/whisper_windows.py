@@ -37,7 +37,10 @@ def split(samples: Tensor) -> list[tuple[int, int]]:
 
 class Transcriber:
     def __init__(self, path: Path, context_length: int) -> None:
-        self._tokenizer, config = AutoTokenizer.from_pretrained(path), GenerationConfig.from_pretrained(path)
+        self._tokenizer, config = (
+            AutoTokenizer.from_pretrained(path, trust_remote_code=False),
+            GenerationConfig.from_pretrained(path),
+        )
         self._vocabulary, self._context_length = Vocabulary(self._tokenizer), context_length
         self._end, self._start, self._previous, self._task, self._untimed = self._tokenizer.convert_tokens_to_ids(
             ["<|endoftext|>", "<|startoftranscript|>", "<|startofprev|>", "<|transcribe|>", "<|notimestamps|>"]

@@ -20,7 +20,7 @@ from stagemesh_llm.native.whisper import Whisper
 
 
 def _load(path: Path, options: EngineOptions, native: NativeOptions, budget: Budget | None) -> tuple[Model, int]:
-    config = transformers.AutoConfig.from_pretrained(path)
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     place = Placement.choose(native.device, options.dtype, config.dtype or torch.float32)
 
     def size(shape: Shape) -> int:
@@ -67,6 +67,10 @@ class NativeEngine(Engine):
         prefill = native.prefill_tokens or (256 if find_device(native.device).type == "cpu" else 4096)
         self._scheduler = Scheduler[Running](self._model.pages, prefill)
         self._slots: dict[Sequence, Running] = {}
+
+    @property
+    def cache_pages(self) -> int:
+        return self._model.pages - len(self._scheduler.free)
 
     def submit(self, sequence: Sequence) -> None:
         prompt = sequence.input

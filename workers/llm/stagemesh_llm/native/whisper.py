@@ -46,7 +46,7 @@ class Whisper(PagedModel):
     def __init__(self, source: Any, path: Path, cache_size: CacheSize, place: Placement) -> None:
         source.to(place.device)
         decoder, config = source.model.decoder, source.config
-        self._place, self._features = place, AutoFeatureExtractor.from_pretrained(path)
+        self._place, self._features = place, AutoFeatureExtractor.from_pretrained(path, trust_remote_code=False)
         self._encoder = source.model.encoder
         pack_linears(self._encoder, place)
         self._tokens, self._positions = decoder.embed_tokens.weight.detach(), decoder.embed_positions.weight.detach()

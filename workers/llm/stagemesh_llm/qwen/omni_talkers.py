@@ -105,7 +105,7 @@ class Qwen3OmniTalker(_OmniTalker):
     _needs_states = False
 
     def load(self, path: Path, weights: Weights, options: TalkerOptions) -> Talker:
-        config = self._config = AutoConfig.from_pretrained(path).to_dict()
+        config = self._config = AutoConfig.from_pretrained(path, trust_remote_code=False).to_dict()
         own, self._words, self._end = config["talker_config"], weights[WORDS], config["tts_eos_token_id"]
         defaults = sampling_defaults(
             path, "talker_", temperature=0.9, top_k=50, top_p=1, repetition_penalty=1.05, max_new_tokens=4096,
@@ -162,7 +162,7 @@ class Qwen25OmniTalker(_OmniTalker):
     _needs_states = True
 
     def load(self, path: Path, weights: Weights, options: TalkerOptions) -> Talker:
-        config = AutoConfig.from_pretrained(path).to_dict()
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False).to_dict()
         own = self._config = config["talker_config"]
         self._words, self._end = weights[WORDS], own["tts_text_end_token_id"]
         self._media = torch.tensor(

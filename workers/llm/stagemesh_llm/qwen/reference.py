@@ -98,7 +98,10 @@ def _restore_mask(talker: Any, args: Any, kwargs: Json) -> None:
 
 
 def omni(path: str, device: str, dtype: torch.dtype) -> tuple[Run, int]:
-    config, processor = transformers.AutoConfig.from_pretrained(path), transformers.AutoProcessor.from_pretrained(path)
+    config, processor = (
+        transformers.AutoConfig.from_pretrained(path, trust_remote_code=False),
+        transformers.AutoProcessor.from_pretrained(path, trust_remote_code=False),
+    )
     older = config.model_type == "qwen2_5_omni"
     kind = "Qwen2_5Omni" if older else "Qwen3OmniMoe"
     model = getattr(transformers, f"{kind}ForConditionalGeneration").from_pretrained(path, dtype=dtype).to(device)

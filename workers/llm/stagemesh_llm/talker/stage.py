@@ -81,6 +81,10 @@ class TalkerStage(Stage):
     def claim(cls, context: Context) -> Claim | None:
         return placement.claim(context, context.options(TalkerOptions), context.model_path(), cls.WEIGHTS, caches=True)
 
+    @property
+    def cache_pages(self) -> int:
+        return self.frames.pages - len(self._scheduler.free)
+
     def admit(self, job: Job) -> None:
         talker, asked = self.talker, self._defaults | job.params.given()
         job.params = Params(**asked)

@@ -1,0 +1,68 @@
+"""The gateway's process: its socket, and the limits on a connection that come before any request."""
+
+import asyncio
+import socket
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from stagemesh import heap, privacy
+from stagemesh.settings import Settings
+from stagemesh_gateway.app import create_app
+from stagemesh_gateway.guard import SILENCE
+from stagemesh_gateway.mesh import Mesh
+
+MAX_HEAD = 64 << 10
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn takes headers of any size, for any time, and all before the key can be checked."""
+
+    _head: int | None = None  # bytes of a head that is not yet whole
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(SILENCE, transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head is not None:
+            self._head += len(data)
+            if self._head > MAX_HEAD:
+                self.send_400_response(f"The request's headers are over the limit of {MAX_HEAD >> 10} KB.")
+        if self._head is not None or not self.cycle or self.cycle.response_complete:
+            self._timer = self._timer or self.loop.call_later(self.timeout_keep_alive, self.transport.abort)
+
+    def on_message_begin(self) -> None:
+        self._head = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head = None
+        self._stop_timer()
+        super().on_headers_complete()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
+async def run(settings: Settings) -> None:
+    heap.keep_small()
+    config = uvicorn.Config(
+        create_app(await Mesh.open(settings)), settings.host, settings.port, http=_Protocol, ws="none",
+        log_level="warning", access_log=False, timeout_graceful_shutdown=int(settings.gateway_drain),
+        timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they never race our close
+    )  # fmt: skip
+    privacy.guard_logs(settings)
+    listener = config.bind_socket()
+    # The kernel drops a client that takes nothing for this long. No close from here could get past what is unsent.
+    milliseconds = min(2**31 - 1, int(1000 * max(2, settings.request_timeout)))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    await uvicorn.Server(config).serve([listener])

@@ -1,0 +1,163 @@
+"""More work than fits: admission, the pace of speech, and the gateway's memory."""
+
+import random
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from harness import toy, until, user, write_pipeline
+from stagemesh.errors import RequestError
+from stagemesh_gateway.pace import LONGEST_WAIT, Pace, Speech
+from toy_mesh import endless, say, start
+
+
+def test_four_times_the_capacity_is_refused_at_any_gateway_while_the_rest_wait_their_turn(cluster):
+    cluster.env["STAGEMESH_MAX_WAITING"] = "4"
+    cluster.broker()
+    gateway, other = cluster.gateway(), cluster.gateway()
+    stages = {"words": toy("words", delay=0.005, slots=4), "upper": toy("upper", ["words"], "text")}
+    start(cluster, gateway, write_pipeline(cluster.folder, "chain", **stages), "words", "upper")
+    with ThreadPoolExecutor(32) as pool:
+        with endless(gateway), endless(gateway), endless(gateway), endless(gateway):
+            replies = [pool.submit(say, gateway, f"p{i}") for i in range(28)]
+            until(lambda: sum(reply.done() for reply in replies) >= 24)  # before any slot is free
+            with pytest.raises(openai.RateLimitError, match="waiting for stage 'words'"):
+                say(other)
+        refusals = list(filter(None, (reply.exception() for reply in replies)))
+    assert 24 <= len(refusals) < 28
+    assert {(error.status_code, error.response.headers["retry-after"]) for error in refusals} == {(429, "1")}
+    say(other)
+
+
+def simulate(total_speed, arrivals, seconds, live=True):
+    """Speeches share `total_speed(n)` evenly. Returns when each stutter began, each wait, and how many were refused."""
+    now, step, waits, stutters, refused = 0.0, 0.05, [], [], 0
+    pace, waiting, running, arrivals = Pace(lambda: now), {}, [], sorted(arrivals)
+    while arrivals or waiting or running:
+        while arrivals and arrivals[0] <= now:
+            try:
+                waiting[speech] = pace.ask(speech := Speech(live)), arrivals[0]
+            except RequestError:
+                refused += 1
+            del arrivals[0]
+        for speech in [speech for speech, (turn, _) in waiting.items() if turn.is_set()]:
+            waits.append(now - waiting.pop(speech)[1])
+            running.append(speech)
+        now, share = now + step, step * total_speed(len(running)) / max(1, len(running))
+        for speech in list(running):
+            pace.heard(speech, share)
+            if speech.seconds + 0.1 < now - speech.first_sound:
+                stutters.append(speech.started)
+            if speech.seconds >= seconds:
+                running.remove(speech)
+                pace.leave(speech)
+    return stutters, waits, refused
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_speech_is_held_back_before_it_stutters(seed):
+    """The load climbs to four times what can be played in time."""
+    rng, now, arrivals = random.Random(seed), 0, []
+    capacity, seconds = rng.uniform(8, 30), rng.uniform(10, 30)
+    while now < 200:
+        arrivals.append(now := now + rng.uniform(0.5, 1.5) * seconds / capacity / min(4, 0.5 + now / 60))
+    stutters, waits, refused = simulate(lambda _: capacity, arrivals, seconds)
+    assert not stutters and refused and max(waits) < 2.5 * LONGEST_WAIT
+    assert len(waits) * seconds > 0.75 * capacity * 200
+
+
+def test_a_failover_is_not_taken_for_a_load():
+    now = 0
+    pace, speeches = Pace(lambda: now), [Speech(True) for _ in range(4)]
+    for speech in speeches:
+        pace.ask(speech)
+    for now in (0, 0.1, 2.3, 2.4):  # noqa: B007
+        for speech in speeches:
+            pace.heard(speech, 0.3)
+    assert pace.ask(Speech(True)).is_set()
+
+
+def test_bursts_stutter_only_until_the_limit_is_learnt():
+    stutters, waits, _ = simulate(lambda n: 4 * n**0.3, [0] * 30 + [100] * 30 + [200] * 30, 5)
+    assert stutters and max(stutters) < 101 and len(waits) > 50
+
+
+@pytest.mark.parametrize(
+    ("total_speed", "live"), [(lambda n: 1.5 * n, True), (lambda n: 0.5, True), (lambda n: 4, False)]
+)
+def test_nothing_is_held_back_where_that_would_gain_nothing(total_speed, live):
+    """Batches are free; or even one speech is too slow; or nobody listens until the end."""
+    _, waits, refused = simulate(total_speed, [0] + [20] * 20 + [25] * 20, 4, live)
+    assert not refused and max(waits) < 0.1
+
+
+def test_a_gateway_refuses_speech_that_would_make_its_streams_stutter(cluster):
+    mesh = cluster.serve(write_pipeline(cluster.folder, "m", tone=toy("tone", output="audio", delay=0.003)))
+    request = {"model": "m", "voice": "low", "input": "a " * 2000, "response_format": "pcm"}
+    over = threading.Event()
+
+    def listen():
+        with mesh.client.audio.speech.with_streaming_response.create(**request) as reply:
+            for _ in reply.iter_bytes():
+                if over.is_set():
+                    break
+
+    with ThreadPoolExecutor(60) as pool:
+        replies = []
+        while len(replies) < 60 and not any(reply.done() and reply.exception() for reply in replies):  # it has 64 slots
+            replies.append(pool.submit(listen))
+            time.sleep(0.4)
+        over.set()
+    errors = [reply.exception() for reply in replies if reply.exception()]
+    assert errors and all(error.status_code == 429 and "stutter" in error.message for error in errors)
+    until(mesh.idle)
+
+
+def post(port, path, body, length=None):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(60)
+    connection.connect(("127.0.0.1", port))
+    connection.sendall(
+        f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(body)}\r\n\r\n".encode() + body
+    )
+    return connection
+
+
+def test_a_client_that_stops_reading_costs_little_and_is_dropped_at_its_deadline(cluster):
+    cluster.broker()
+    gateway = cluster.gateway(request_timeout=8)
+    file = write_pipeline(cluster.folder, "m", words=toy("words", output="text"), tone=toy("tone", ["words"], "audio"))
+    start(cluster, gateway, file, "words", "tone")
+    say(gateway, model="m")
+    process = psutil.Process(gateway.process.pid)
+    before, peak = process.memory_info().rss, [0]
+    body = b'{"messages":[{"role":"user","content":"hi"}],"max_tokens":200000,"stream":true,"modalities":["audio"]}'
+    with post(gateway.port, "/v1/chat/completions", body) as connection:  # over 100 MB, if it were read
+        port = connection.getsockname()[1]
+
+        def connected():
+            peak.append(process.memory_info().rss)
+            return any(one.raddr and one.raddr.port == port for one in process.net_connections())
+
+        until(connected)
+        say(gateway, model="m")
+        until(lambda: not connected(), 60)
+    assert max(peak) < before + (40 << 20)
+    until(gateway.idle)
+
+
+def test_large_bodies_together_are_bounded_and_small_ones_still_pass(cluster):
+    cluster.broker()
+    gateway = cluster.gateway(gateway_mb=30)
+    start(cluster, gateway, write_pipeline(cluster.folder, "chain", words=toy("words", output="text")), "words")
+    large = {"model": "chain", "messages": user("x" * 10**6)}
+    with post(gateway.port, "/v1/completions", bytes(20 << 20), length=21 << 20):  # alone, it may pass the limit
+        until(lambda: gateway.request("/v1/chat/completions", large)[0] == 429)
+        say(gateway)
+    until(lambda: gateway.request("/v1/chat/completions", large)[0] == 200)
