@@ -41,7 +41,7 @@ def complete(runs, rng=None):
             while run.inputs and not run.end and (not rng or rng.random() < 0.5):
                 run.feed()
             if run.end:
-                assert run.end == End("done")
+                assert run.end == End("done"), run.end
                 run.stage.drop(run.job)
                 active.remove(run)
         runs[0].stage.step()

@@ -7,6 +7,8 @@ import random
 import socket
 import wave
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -107,6 +109,19 @@ def test_each_format_is_one_file_of_the_right_length(mesh, name, content_type, c
         assert sum(frame.samples / frame.sample_rate for frame in file.decode()) == pytest.approx(2, abs=0.1)
 
 
+@pytest.mark.parametrize("name", ["mp3", "opus", "aac", "flac", "wav"])
+def test_a_stream_can_be_decoded_as_it_arrives(mesh, name):
+    """This one would last for hours, and the decoder cannot seek."""
+    request = {"model": "toy", "messages": user("hi"), "max_tokens": 10**6, "stream": True, "modalities": ["audio"]}
+    with mesh.client.chat.completions.create(**request, audio={"voice": "low", "format": name}) as stream:
+        deltas = (chunk.choices[0].delta.audio for chunk in stream)
+        pieces = (base64.b64decode(delta.data) for delta in deltas if delta and delta.data)
+        with av.open(
+            SimpleNamespace(read=lambda _: next(pieces)), "r", options={"probesize": "32"}, buffer_size=1 << 20
+        ) as file:
+            assert len(list(islice(file.decode(audio=0), 20))) == 20
+
+
 def test_a_wav_has_true_sizes_and_pcm_is_its_samples(mesh):
     wav, raw = (
         mesh.client.audio.speech.create(model="toy", voice={"id": "high"}, input=TEXT, response_format=f).content
@@ -181,7 +196,9 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
     ids=lambda value: str(value)[-40:],
 )
 def test_a_bad_request_names_its_cause_and_harms_nothing(mesh, path, body, status, param):
+    beside = mesh.client.chat.completions.create(**CHAT | {"model": "slow"}, seed=1, max_tokens=4, stream=True)
     got, reply = mesh.request(f"/v1/{path}", body)
+    assert collect(beside)[0] == "".join(words("hi", 1, 4))
     assert (got, reply["error"]["param"]) == (status, param) and reply["error"]["message"]
     assert mesh.request("/v1/chat/completions", CHAT)[0] == 200
 

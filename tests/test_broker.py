@@ -15,7 +15,7 @@ import pytest
 from stagemesh_test_plugin.toys import blob
 
 from harness import collect, toy, until, user, write_pipeline
-from stagemesh.bus.streams import LOGS
+from stagemesh.bus.streams import JOBS, LOGS
 from toy_mesh import chain, endless, jetstream, say, speak_through, start
 
 
@@ -37,6 +37,22 @@ def test_a_long_outage_is_not_taken_for_a_death(cluster, how):
         late[0].result()
     until(gateway.idle)
     assert not any(worker.poll() for worker in workers)
+
+
+def test_jobs_that_a_killed_broker_half_acked_are_cleared_away(cluster):
+    broker, gateway = cluster.broker(), cluster.gateway()
+    start(cluster, gateway, chain(cluster), "words", "upper")
+    start(cluster, gateway, chain(cluster), "tone")
+    with ThreadPoolExecutor(6) as pool:
+        for _ in range(3):
+            replies = [pool.submit(say, gateway, f"p{i}", 1) for i in range(40)]
+            replies[20].result()
+            broker.kill()
+            broker.wait()
+            broker = cluster.broker()
+            for reply in replies:
+                reply.result()
+    until(lambda: gateway.idle() and not jetstream(cluster, lambda js: js.stream_info(JOBS)).state.messages)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def check(chaos, outcomes, faults):
     assert set(outcomes) <= {"equal", "left", "lost its gateway"}
     assert outcomes["equal"] > 0.7 * outcomes.total()
     chaos.settle()
-    assert not jetstream(chaos.cluster, lambda js: js.stream_info("SM_JOBS")).state.messages
+    until(lambda: not jetstream(chaos.cluster, lambda js: js.stream_info("SM_JOBS")).state.messages)
     ours = {process.pid for process in chaos.cluster.processes if process.poll() is not None}
 
     def segments_of_the_dead():  # a reader lets go of one after 30 idle seconds
@@ -44,7 +44,8 @@ def test_short(cluster, dummy):
 @pytest.mark.timed
 class TestLong:
     @pytest.fixture(scope="class")
-    def chaos(self, tmp_path_factory, dummy):
+    @staticmethod
+    def chaos(tmp_path_factory, dummy):
         split = {
             dummy("qwen3-omni"): ["thinker", "talker", "code2wav"],
             dummy("qwen2.5-omni"): ["thinker,talker", "code2wav"],

@@ -113,11 +113,12 @@ def test_denoising_resumes_from_any_step(dummy, family, variant):
     encode, denoise = (load_stage(dummy(family, variant), stage) for stage in ("encode", "denoise"))
     canvas, calls, compute = encode.description.canvas, [], denoise._compute
     denoise._compute = lambda batch: calls.append(compute(batch))
+    is_image = "image" in encode.description.tasks
     images = [np.asarray(photo())] * min(1, canvas.images[1])
-    mask = [np.asarray(photo().convert("L"))] * (canvas.takes_mask and canvas.output == "image")
-    params = {"num_inference_steps": 6} | ({"num_frames": 66} if family == "helios" else {})
+    mask = [np.asarray(photo().convert("L"))] * (canvas.takes_mask and is_image)
+    params = {"num_inference_steps": 6} | ({"num_frames": 65} if family == "helios" else {})
     given = complete([Run(encode, [Brief("a cup", images, mask=mask)], **params)])[0]
-    own = {"progress": True} | ({"partial_images": 2} if canvas.output == "image" else {})
+    own = {"progress": True} | ({"partial_images": 2} if is_image else {})
     saves = with_saves(whole := Run(denoise, given, **own))
     assert len(saves) == len(calls) > 2
     for done, (state, history) in enumerate(saves, 1):

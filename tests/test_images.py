@@ -171,6 +171,13 @@ def test_masks_and_pictures_as_users_save_them(gateway):
     assert same_picture(pixels(reply.json()["data"][0]["b64_json"]), expected)
 
 
+@pytest.mark.parametrize(("mode", "form"), [("RGBA", "jpeg"), ("L", "webp"), ("P", "png")])
+def test_any_photo_can_be_edited_into_any_format(gateway, mode, form):
+    picture = photo().convert(mode)
+    expected = edit(gateway, upload(picture.convert("RGB")), output_format=form)
+    assert same_picture(edit(gateway, upload(picture), output_format=form), expected)
+
+
 def test_an_edit_keeps_the_shape_of_its_image(gateway):
     assert edit(gateway, upload(photo(50, 30))).shape == (32, 48, 3)
     assert edit(gateway, upload(photo(1000, 250), "JPEG")).shape == (32, 128, 3)

@@ -29,4 +29,5 @@ def test_no_request_gets_a_5xx(cluster, dummy):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{gateway.url}/openapi.json", *arguments]
     result = subprocess.run(command, env=os.environ | hooks, cwd=cluster.folder, capture_output=True, text=True)
     print(result.stdout[-20_000:], result.stderr[-3000:])
-    assert result.returncode == 0 and gateway.answers()
+    assert not result.returncode
+    assert gateway.answers()

@@ -118,6 +118,34 @@ def test_a_gateway_refuses_speech_that_would_make_its_streams_stutter(cluster):
     until(mesh.idle)
 
 
+@pytest.mark.slow
+def test_memory_returns_to_its_baseline_after_aborts_kills_and_two_thousand_requests(cluster):
+    def call(number):
+        if number % 10:
+            return say(gateway, "x" * 300_000 if number % 50 == 1 else f"p{number}", 5)
+        with endless(gateway) as stream:
+            return next(stream)
+
+    def private_memory():
+        until(gateway.idle)
+        infos = [psutil.Process(process.pid).memory_info() for process in (gateway.process, upper)]
+        return [info.rss - info.shared for info in infos]
+
+    cluster.broker()
+    gateway, stages = cluster.gateway(), {"words": toy("words", delay=1e-4), "upper": toy("upper", ["words"], "text")}
+    words, _, upper = start(
+        cluster, gateway, write_pipeline(cluster.folder, "chain", **stages), "words", "words", "upper"
+    )
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(call, range(500)))
+        before, replies = private_memory(), [pool.submit(call, number) for number in range(2000)]
+        replies[500].result()
+        words.kill()
+        for reply in replies:
+            reply.result()
+    assert all(now < then + (8 << 20) for now, then in zip(private_memory(), before, strict=True))
+
+
 def post(port, path, body, length=None):
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

@@ -99,7 +99,7 @@ def _put(fields: dict[str, Any], path: list[str], value: Any) -> None:
 
 
 def _check_depth(data: Any) -> None:
-    level = [data]
+    level = [data] if isinstance(data, dict | list) else []
     for _ in range(MAX_DEPTH):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         if not (level := [child for child in children if isinstance(child, dict | list)]):

@@ -47,28 +47,20 @@ async def prepare(
 
 async def serve(mesh: Mesh) -> None:
     queue, room = mesh.videos.queue, asyncio.Semaphore(AT_ONCE)
-    running: set[str] = set()
 
-    async def take(delivery: jobs.Delivery, name: str) -> None:
+    async def take(delivery: jobs.Delivery) -> None:
         try:
             with budget.account(mesh.settings):
-                await _handle(mesh, delivery, name)
+                await _handle(mesh, delivery, delivery.request_id)
         finally:
-            running.discard(name)
             room.release()
 
     async with asyncio.TaskGroup() as group:
-        group.create_task(queue.report_progress())
+        group.create_task(queue.keep_up())
         while await room.acquire():
             while not (delivery := await queue.pull()):
                 pass
-            assert isinstance(delivery.payload, bytes)
-            if (name := delivery.payload.decode()) in running:  # the broker was away for a while, and sent it again
-                delivery.abandon()
-                room.release()
-            else:
-                running.add(name)
-                group.create_task(take(delivery, name))
+            group.create_task(take(delivery))
 
 
 async def _handle(mesh: Mesh, delivery: jobs.Delivery, name: str) -> None:

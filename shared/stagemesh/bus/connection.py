@@ -45,10 +45,24 @@ def _credentials(settings: Settings, url: str) -> dict[str, Any]:
     return options | ({"user_credentials": str(settings.nats_creds)} if settings.nats_creds else {})
 
 
+class _Client(Client):
+    """uvloop raises RuntimeError on a write to a socket that has just broken, which nats-py does not expect."""
+
+    async def _flush_pending(self, force_flush: bool = False) -> Any:
+        with suppress(RuntimeError, OSError):  # the reader notices the break, and reconnects
+            return await super()._flush_pending(force_flush)
+
+    async def _process_connect_init(self) -> None:
+        try:
+            await super()._process_connect_init()
+        except RuntimeError as error:
+            raise ConnectionError(error) from None
+
+
 class Bus:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.nc = Client()
+        self.nc = _Client()
         self.js = self.nc.jetstream()
         self.pool = Pool(self.nc, settings.shm_mb * MB)
         self.id = self.pool.id

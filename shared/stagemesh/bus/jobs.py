@@ -12,6 +12,7 @@ from nats.js import api
 from stagemesh.bus import wire
 from stagemesh.bus.calls import cancellable
 from stagemesh.bus.connection import RPC_TIMEOUT, Bus
+from stagemesh.bus.mending import mend
 from stagemesh.bus.streams import JOBS
 from stagemesh.messages import Request
 
@@ -33,6 +34,7 @@ class Delivery:
     """A job in this replica's hands. The broker gives it to another if the progress reports stop."""
 
     def __init__(self, message: Msg, queue: "Queue") -> None:
+        self.request_id = (message.headers or {}).get("Nats-Msg-Id", "").partition(".")[0]
         self.count = message.metadata.num_delivered
         self.message, self._queue = message, queue
         self.reported = time.monotonic()
@@ -41,10 +43,6 @@ class Delivery:
     @property
     def payload(self) -> wire.Payload:
         return _payloads.decode(self.message.data)
-
-    @property
-    def request_id(self) -> str:
-        return (self.message.headers or {}).get("Nats-Msg-Id", "").partition(".")[0]
 
     @property
     def held(self) -> bool:
@@ -92,15 +90,20 @@ class Queue:
             await asyncio.sleep(0.25)
             return None
         delivery = Delivery(message, self)
-        if delivery.count > 1 and self._bus.steady_for < self._bus.settings.ack_wait:
-            delivery.abandon()  # an outage made it overdue; it comes again only if its holder stays silent
+        # This replica may have it already. And one that an outage made overdue comes again if its holder stays silent.
+        repeat = sum(one.request_id == delivery.request_id for one in self.held) > 1
+        if repeat or (delivery.count > 1 and self._bus.steady_for < self._bus.settings.ack_wait):
+            delivery.abandon()
             return None
         return delivery
 
     async def stop_pulling(self) -> None:
         await self._pulls.unsubscribe()
 
-    async def report_progress(self) -> None:
+    async def keep_up(self) -> None:
+        await asyncio.gather(self._report_progress(), mend(self._bus, self._stream, self._name))
+
+    async def _report_progress(self) -> None:
         period = self._bus.settings.ack_wait / 8
         while True:
             await asyncio.sleep(period)

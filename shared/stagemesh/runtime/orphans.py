@@ -25,7 +25,10 @@ class Orphans:
 
     async def check(self, request: Request) -> None:
         """Cancels a request at every stage if its gateway is known to be dead, and else has that gateway watched."""
-        if request.gateway and self._misses.setdefault(request.gateway, 0) >= DEAD:
+        if not request.gateway or self._misses.setdefault(request.gateway, 0) < DEAD:
+            return
+        if await self._bus.ping(request.gateway, 0.5) != "alive" and self._bus.steady_for > AFTER_OUTAGE:
+            log.info("request %s is cancelled, because its gateway is gone", request.id)
             with suppress(RequestError):
                 await logs.close(self._bus, request)
 
@@ -40,6 +43,4 @@ class Orphans:
                 before = self._misses.pop(gateway, 0)
                 if answer != "alive" and before < FORGOTTEN:
                     self._misses[gateway] = before + WEIGHTS[answer] if trusted else 0
-                    if before < DEAD <= self._misses[gateway]:
-                        log.warning("gateway %s is gone, so its requests are cancelled", gateway)
             await asyncio.gather(*(self.check(one) for one in self._requests() if one.gateway in self._misses))

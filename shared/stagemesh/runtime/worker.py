@@ -62,7 +62,7 @@ class Worker:
         if any(host.stage.saves for host in self._hosts.values()):
             await self._saves.open(self._bus)
         async with asyncio.TaskGroup() as group:
-            upkeep = [group.create_task(queue.report_progress()) for queue in self._queues.values()]
+            upkeep = [group.create_task(queue.keep_up()) for queue in self._queues.values()]
             upkeep.append(group.create_task(watchdog.watch(self._hosts, self._bus.settings.stuck_timeout)))
             upkeep.append(group.create_task(self._orphans.watch()))
             intake = [group.create_task(self._pull(name)) for name in self._hosts]
@@ -87,12 +87,6 @@ class Worker:
         while True:
             await host.room()
             if not (delivery := await self._queues[stage].pull()) or not (request := await self._read(delivery)):
-                continue
-            if delivery.count > 1 and any(
-                (one.request.id, one.stage, one.delivery.held) == (request.id, stage, True)
-                for one in self._assignments.values()
-            ):  # this replica's reports were late
-                delivery.abandon()
                 continue
             await host.room()  # a stage in this process may have handed a request over meanwhile
             host.expected.add(request.id)
