@@ -12,7 +12,7 @@ run: .venv/run.done nats
 	exec $(BIN)/stagemesh serve demo $(ARGS)
 
 test: lint quick .reference/done
-	$(BIN)/pytest -m "slow and not timed" $(ARGS)
+	GOMP_SPINCOUNT=1000 $(BIN)/pytest -m "slow and not timed" --numprocesses 2 --dist loadgroup $(ARGS)
 
 # These mostly wait, so more of them run at once than there are cores.
 quick: .venv/test.done nats

@@ -45,3 +45,11 @@ def dummy(tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A module's tests share a mesh, so they stay in one process. So do those on vLLM, which watch all of /dev/shm."""
+    for item in items:
+        group = "vllm" if item.path.name == "test_engines.py" or "vllm" in item.name else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))

@@ -1,5 +1,7 @@
 """Points schemathesis's requests at models that exist, and keeps those that are valid short and off the network."""
 
+import random
+
 import schemathesis
 
 MODELS = {
@@ -8,6 +10,7 @@ MODELS = {
     "/v1/images/generations": "z-image", "/v1/images/edits": "z-image", "/v1/videos": "wan2.2",
     "/v1/videos/sync": "wan2.2",
 }  # fmt: skip
+NEEDED = "messages", "prompt", "input", "file"
 SHORT = {"chat": {"max_tokens": 3}, "speech": {"max_new_tokens": 3}}
 
 
@@ -23,5 +26,9 @@ def offline(value):
 def before_call(context, case, kwargs):
     if isinstance(case.body, dict) and case.path in MODELS:
         short = next((fields for word, fields in SHORT.items() if word in case.path), {})
+        rng = random.Random(repr(case.body))
+        if rng.random() < 0.7:  # with dozens of fields, one is always refused, and no stage would be reached
+            some = rng.sample(list(case.body), min(2, len(case.body)))
+            case.body = {key: value for key, value in case.body.items() if key in (*NEEDED, *some)}
         case.body = offline(case.body) | {"model": MODELS[case.path]}
         case.body |= {key: value for key, value in short.items() if case.body.get(key) is None}

@@ -39,9 +39,8 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_answers_a_spoken_question(tmp_path, wheel, source):
-    command = install(tmp_path, f"stagemesh[all] @ {wheel.as_uri() if source == 'wheel' else f'git+{ROOT.as_uri()}'}")
+def test_an_install_answers_a_spoken_question(tmp_path, wheel):
+    command = install(tmp_path, f"stagemesh[all] @ {wheel.as_uri()}")
     with Cluster(tmp_path, command) as cluster:
         client = cluster.serve("demo").client
         question = client.audio.speech.create(
@@ -58,8 +57,8 @@ def test_an_install_answers_a_spoken_question(tmp_path, wheel, source):
     shutil.rmtree(tmp_path / "venv")
 
 
-def test_the_base_install_runs_the_gateway_with_no_torch(tmp_path, wheel):
-    with Cluster(tmp_path, install(tmp_path, str(wheel))) as cluster:
+def test_the_base_install_runs_the_gateway_with_no_torch(tmp_path):
+    with Cluster(tmp_path, install(tmp_path, f"stagemesh @ git+{ROOT.as_uri()}")) as cluster:
         (packages,) = tmp_path.glob("venv/lib/*/site-packages")
         assert not {"torch", "shared", "workers", "gateway", "tests"} & {path.name for path in packages.iterdir()}
         cluster.broker()

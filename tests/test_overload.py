@@ -4,6 +4,7 @@ import random
 import socket
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -37,7 +38,7 @@ def test_four_times_the_capacity_is_refused_at_any_gateway_while_the_rest_wait_t
 def simulate(total_speed, arrivals, seconds, live=True):
     """Speeches share `total_speed(n)` evenly. Returns when each stutter began, each wait, and how many were refused."""
     now, step, waits, stutters, refused = 0.0, 0.05, [], [], 0
-    pace, waiting, running, arrivals = Pace(lambda: now), {}, [], sorted(arrivals)
+    pace, waiting, running, arrivals, made = Pace(lambda: now), {}, [], sorted(arrivals), Counter()
     while arrivals or waiting or running:
         while arrivals and arrivals[0] <= now:
             try:
@@ -51,9 +52,10 @@ def simulate(total_speed, arrivals, seconds, live=True):
         now, share = now + step, step * total_speed(len(running)) / max(1, len(running))
         for speech in list(running):
             pace.heard(speech, share)
-            if speech.seconds + 0.1 < now - speech.first_sound:
+            made[speech] += share
+            if made[speech] + 0.1 < now - speech.first_sound:
                 stutters.append(speech.started)
-            if speech.seconds >= seconds:
+            if made[speech] >= seconds:
                 running.remove(speech)
                 pace.leave(speech)
     return stutters, waits, refused
@@ -88,7 +90,7 @@ def test_bursts_stutter_only_until_the_limit_is_learnt():
 
 
 @pytest.mark.parametrize(
-    ("total_speed", "live"), [(lambda n: 1.5 * n, True), (lambda n: 0.5, True), (lambda n: 4, False)]
+    ("total_speed", "live"), [(lambda n: 1.2 * n, True), (lambda n: 0.5, True), (lambda n: 4, False)]
 )
 def test_nothing_is_held_back_where_that_would_gain_nothing(total_speed, live):
     """Batches are free; or even one speech is too slow; or nobody listens until the end."""

@@ -1,7 +1,7 @@
 """How many speeches one model can make at once and keep each ahead of its listener.
 
-Slots bound memory, and say nothing of speed. So the gateway times each speech's first seconds, and once they come
-barely faster than they play, it lets no more start than that total speed can carry.
+Slots bound memory, and say nothing of speed. So the gateway times the seconds after each speech begins, and once the
+speeches come barely faster than they play, it lets no more start than that total speed can carry.
 """
 
 import asyncio
@@ -15,8 +15,11 @@ from stagemesh.client import Event
 from stagemesh.errors import RequestError, overloaded
 from stagemesh.messages import Audio
 
-MARGIN = 1.25  # times real time
-TIMED = (0.5, 3.0)  # seconds after its first sound. An older speech's average says little about the present load
+MARGIN = 1.5  # times real time
+NEAR_BEST = 0.8  # of the best speed seen. That is asked instead, of a model that is never much faster than real time
+SLOWED = 0.67  # of the best speed seen. Below it the load tells, and the limit starts from twice the margin
+TIMED = (0.5, 3.0)  # seconds after a first sound. A longer average says little about the present load
+RISE = 2  # seconds over which the limit follows a better figure
 OUTAGE = 1.5  # seconds of silence that show a failover, and not a load
 MEMORY = 300  # seconds for which a limit stands after the last slow speech
 LONGEST_WAIT = 10  # seconds that a speech is expected to wait. It is refused if that turns into twice as many
@@ -33,8 +36,7 @@ class Speech:
     started: float = 0
     first_sound: float | None = None
     last_sound: float = 0
-    company: int = 0  # how many there were at its first sound
-    seconds: float = 0
+    before: tuple[float, float] = (0, 0)  # what had been made and played by its first sound
 
 
 class Pace:
@@ -42,7 +44,10 @@ class Pace:
         self._clock = clock
         self._running: set[Speech] = set()
         self._waiting: deque[tuple[Speech, asyncio.Event]] = deque()
-        self._limit, self._slow_at, self._duration = 1, -math.inf, 0.0
+        self._limit, self._slow_at, self._raised_at = 1.0, -math.inf, -math.inf
+        self._duration = self._best = 0.0
+        self._made = self._played = 0.0  # seconds of sound, and seconds that listeners have listened for, in all
+        self._sounding, self._ticked_at, self._outage_at = 0, clock(), -math.inf
         self._hopeless = False  # even one alone is slower than it plays, so a limit would only cost throughput
 
     @property
@@ -50,7 +55,7 @@ class Pace:
         return math.inf if self._hopeless or self._clock() - self._slow_at > MEMORY else self._limit
 
     def _fits(self, speech: Speech) -> bool:
-        return len(self._running) < self.limit or not (speech.live or any(one.live for one in self._running))
+        return len(self._running) + 1 <= self.limit or not (speech.live or any(one.live for one in self._running))
 
     async def wait(self, speech: Speech) -> None:
         try:
@@ -79,24 +84,42 @@ class Pace:
         return turn
 
     def heard(self, speech: Speech, seconds: float, last: bool = False) -> None:
-        now = self._clock()
+        """The speed is the mean of all, since a codec favours the newest speech at the others' cost."""
+        now = self._tick()
         if speech.first_sound is None:
-            speech.first_sound, speech.company = now, len(self._running)
+            speech.first_sound, speech.before = now, (self._made + seconds, self._played)
+            self._sounding += 1
         elif now - speech.last_sound > OUTAGE:
-            speech.first_sound = -math.inf  # it is timed no more
-        speech.seconds, speech.last_sound = speech.seconds + seconds, now
-        if (age := now - speech.first_sound) <= TIMED[1]:
-            speed, count = speech.seconds / max(age, TIMED[0]), (speech.company + len(self._running)) / 2
-            carried = max(1, int(count * speed / MARGIN))
-            if speed >= MARGIN and (age >= TIMED[0] or last):
-                self._limit, self._hopeless = max(self._limit, carried), False
-                self._start_next()
-            elif age >= TIMED[0]:
-                self._limit, self._slow_at, self._hopeless = carried, now, self._hopeless or (count == 1 and speed < 1)
+            self._outage_at = now
+        self._made, speech.last_sound = self._made + seconds, now
+        age, made, played = now - speech.first_sound, self._made - speech.before[0], self._played - speech.before[1]
+        if speech.first_sound > self._outage_at and played and age <= TIMED[1] and (age >= TIMED[0] or last):
+            self._learn(made / played * min(1, age / TIMED[0]), played / age, exact=age >= TIMED[0])
+            self._start_next()
+
+    def _learn(self, speed: float, count: float, exact: bool) -> None:
+        """`count` speeches came at `speed`, or if not `exact` at least that. Slowness counts at once."""
+        alone = exact and count < 1.01
+        self._best = speed if alone and speed < MARGIN else max(self._best, speed)
+        wanted = min(MARGIN, max(1, NEAR_BEST * self._best))
+        now, carried = self._clock(), max(1, count * speed / wanted)
+        if exact and speed < max(wanted, min(2 * MARGIN, SLOWED * self._best)):
+            self._limit, self._slow_at = min(self.limit, carried), now
+            self._hopeless |= alone
+        if speed >= wanted:
+            self._limit += max(0, carried - self._limit) * min(TIMED[0], now - self._raised_at) / RISE
+            self._raised_at, self._hopeless = now, False
+
+    def _tick(self) -> float:
+        now = self._clock()
+        self._played, self._ticked_at = self._played + self._sounding * (now - self._ticked_at), now
+        return now
 
     def leave(self, speech: Speech) -> None:
+        self._tick()
         if speech in self._running:
             self._running.remove(speech)
+            self._sounding -= speech.first_sound is not None
             self._duration += (self._clock() - speech.started - self._duration) / 4
         else:
             self._waiting = deque(entry for entry in self._waiting if entry[0] is not speech)

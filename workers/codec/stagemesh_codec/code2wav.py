@@ -37,6 +37,7 @@ class Code2Wav(Stage):
         self.slots, self._seating = options.slots, self._codec.seating
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
         self._most_frames = 64 if self._codec.place.is_cpu else 256  # in one step, for which a new stream must wait
+        self._cost = 1e-4  # the seconds that a frame has lately taken. On a slow CPU, that sets a step's size
         self._free = list(reversed(range(self.slots)))
         self._streams: dict[Job, _Stream] = {}
         self.description = Description(("chat",) if self._codec.omni else ("chat", "speech"))
@@ -92,7 +93,7 @@ class Code2Wav(Stage):
             return False
         ready.sort(key=lambda pair: pair[0].listener.dry_at)
         first, (frames, whole) = ready[0]
-        most = self._most_frames
+        most = min(self._most_frames, 1 << max(4, int(SOON / self._cost).bit_length() - 1))
         if any(other.listener.dry_at < min(first.listener.dry_at, now + SOON) for other in self._streams.values()):
             most //= 4  # a stream whose next frames have not come yet will need them at once
         batch = [stream for stream, piece in ready if piece == (frames, whole)][: max(1, most // frames)]
@@ -106,6 +107,8 @@ class Code2Wav(Stage):
         codes = torch.tensor([stream.waiting[:frames] for stream in batch], device=device)
         rows = Rows(*torch.tensor([[s.seat for s in batch], [s.position for s in batch]], device=device))
         sound = self._codec(codes, rows).cpu().numpy() if whole else self._codec.read(codes, rows)
+        if whole and frames * len(batch) >= 16:
+            self._cost += ((time.monotonic() - now) / (frames * len(batch)) - self._cost) / 4
         for stream, samples in zip(batch, sound, strict=True):
             if stream.position >= stream.unheard:
                 stream.play(samples[0 if stream.position else self._seating.blank :], RATE)
