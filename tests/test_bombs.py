@@ -18,6 +18,8 @@ import pytest
 from harness import audio_file, audio_part, toy, url_part, user, write_pipeline
 from toy_mesh import say, start
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def gateway(shared_cluster):

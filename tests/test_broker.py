@@ -18,6 +18,8 @@ from harness import collect, toy, until, user, write_pipeline
 from stagemesh.bus.streams import JOBS, LOGS
 from toy_mesh import chain, endless, jetstream, say, speak_through, start
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_long_outage_is_not_taken_for_a_death(cluster, how):
@@ -55,7 +57,6 @@ def test_jobs_that_a_killed_broker_half_acked_are_cleared_away(cluster):
     until(lambda: gateway.idle() and not jetstream(cluster, lambda js: js.stream_info(JOBS)).state.messages)
 
 
-@pytest.mark.slow
 def test_a_cluster_loses_each_node_in_turn(cluster):
     nodes, gateway = cluster.broker_nodes(), cluster.gateway()
     start(cluster, gateway, chain(cluster), "words", "upper", "tone")

@@ -11,6 +11,8 @@ from stagemesh_test_plugin.toys import DEADLY_SEED, words
 from harness import collect, toy, until, user, write_pipeline
 from toy_mesh import chain, endless, say, speak_through, start
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("prompt", "seed", "process"),

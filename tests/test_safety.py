@@ -71,6 +71,7 @@ def refusal(cluster, **settings):
     return result.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_broker_over_mutual_tls(cluster):
     authority, files = trustme.CA(), {name: str(cluster.folder / name) for name in ("ca", "server", "client", "other")}
     authority.cert_pem.write_to_path(files["ca"])
@@ -92,6 +93,7 @@ def test_the_broker_over_mutual_tls(cluster):
     say(gateway)
 
 
+@pytest.mark.slow
 def test_the_broker_with_a_credentials_file(cluster):
     def pair(prefix):
         seed = nkeys.encode_seed(bytes(nacl.signing.SigningKey.generate()), prefix)
