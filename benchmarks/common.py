@@ -41,6 +41,7 @@ def running(command, port, env=None, path="/health"):
 
 @contextmanager
 def serve(*arguments):
+    os.environ.setdefault("STAGEMESH_PACE_SPEECH", "0")  # all streams run at once, as they do at the peers
     with tempfile.TemporaryDirectory() as data:
         port = local_broker.free_port()
         with running([*STAGEMESH, "serve", *arguments, "--port", str(port), "--data-dir", data], port) as (_, url):

@@ -1,6 +1,7 @@
 """Mixed requests to real models under seeded faults. `make chaos` runs the long form; CHAOS_SEED varies it."""
 
 import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -34,11 +35,12 @@ def check(chaos, outcomes, faults):
     until(lambda: not segments_of_the_dead())
 
 
-def test_short(cluster, dummy):
+def test_short(cluster, dummy, capfd):
     services = [(dummy("qwen3-omni"), stages) for stages in ("thinker", "talker,code2wav")]
     services += [(dummy("qwen3-tts", "CustomVoice"), None), (dummy("z-image"), None), (dummy("wan2.2"), None)]
     chaos = Chaos(cluster, services)
     check(chaos, *chaos.run(list(KINDS)[:5], requests=100, faults=10, distinct=15, seed=SEED))
+    assert not re.search(r"(question|picture|film) 0\.|The number is", capfd.readouterr().err)  # no prompt is logged
 
 
 @pytest.mark.timed

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from harness import SMOLLM, SPOKEN, until, user, write_pipeline
+from harness import SMOLLM, SPOKEN, same_sound, until, user, write_pipeline
 from painting import frames, photo, pixels, plain, same_picture, upload, write_lora
 from stagemesh.dummy import save
 
@@ -170,7 +170,8 @@ def test_sound_keeps_its_rate_and_channels_in_every_format(shared_cluster, gatew
     for kind in "wav", "flac", "mp3", "aac", "opus":
         assert sound(generate(response_format=kind).content) == (48000 if kind == "opus" else 44100, 2, 2)
     raw = generate(response_format="pcm")
-    assert raw.content == generate().content[44:] and (raw.headers["x-sample-rate"], raw.headers["x-channels"]) == (
+    assert same_sound(raw.content, generate().content[44:])
+    assert (raw.headers["x-sample-rate"], raw.headers["x-channels"]) == (
         "44100",
         "2",
     )

@@ -2,14 +2,16 @@
 
 import signal
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
-from stagemesh_test_plugin.toys import DEADLY_SEED, words
+from stagemesh_test_plugin.toys import DEADLY_SEED, blob, words
 
 from harness import collect, toy, until, user, write_pipeline
-from toy_mesh import chain, endless, say, speak_through, start
+from toy_mesh import chain, endless, jetstream, say, speak_through, start
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +62,25 @@ def test_a_request_that_gets_further_each_time_is_not_blamed(cluster, gateway):
         workers[-1].kill()
         workers.append(cluster.worker(file, "words"))
     assert text + collect(stream)[0] == "".join(words("hi", 3, 250))
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_long_job_goes_on_from_its_last_save(cluster, gateway, damaged):
+    def saved():
+        return jetstream(cluster, lambda js: js.stream_info("KV_sm-saves", ">")).state.subjects or {}
+
+    file = write_pipeline(cluster.folder, "m", grind=toy("grind", output="text", delay=0.04))
+    (worker,) = start(cluster, gateway, file, "grind")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(gateway.client.chat.completions.create, model="m", messages=user("hi"), seed=1)
+        until(lambda: any(key.endswith("index") for key in saved()))
+        worker.kill()
+        for piece in [key for key in saved() if damaged and key.endswith(".0")]:
+            jetstream(cluster, lambda js, piece=piece: js.publish(piece, b"other"))
+        cluster.worker(file, "grind")
+        first, result = map(int, reply.result().choices[0].message.content.split())
+    assert (first == 0) == damaged and result == zlib.crc32(blob(1, 0, 1_500_000) + np.uint8(100))
+    until(lambda: gateway.idle() and not saved())
 
 
 def test_a_slow_model_is_not_taken_for_a_stuck_one(cluster, gateway):

@@ -13,7 +13,7 @@ import pytest
 
 from harness import toy, until, user, write_pipeline
 from stagemesh.errors import RequestError
-from stagemesh_gateway.pace import LONGEST_WAIT, Pace, Speech
+from stagemesh_gateway.pace import SHORT_WAIT, Pace, Speech
 from toy_mesh import endless, say, start
 
 
@@ -38,7 +38,7 @@ def test_four_times_the_capacity_is_refused_at_any_gateway_while_the_rest_wait_t
 def simulate(total_speed, arrivals, seconds, live=True):
     """Speeches share `total_speed(n)` evenly. Returns when each stutter began, each wait, and how many were refused."""
     now, step, waits, stutters, refused = 0.0, 0.05, [], [], 0
-    pace, waiting, running, arrivals, made = Pace(lambda: now), {}, [], sorted(arrivals), Counter()
+    pace, waiting, running, arrivals, made = Pace(0, lambda: now), {}, [], sorted(arrivals), Counter()
     while arrivals or waiting or running:
         while arrivals and arrivals[0] <= now:
             try:
@@ -69,13 +69,13 @@ def test_speech_is_held_back_before_it_stutters(seed):
     while now < 200:
         arrivals.append(now := now + rng.uniform(0.5, 1.5) * seconds / capacity / min(4, 0.5 + now / 60))
     stutters, waits, refused = simulate(lambda _: capacity, arrivals, seconds)
-    assert not stutters and refused and max(waits) < 2.5 * LONGEST_WAIT
+    assert not stutters and refused and max(waits) < 2.5 * SHORT_WAIT
     assert len(waits) * seconds > 0.75 * capacity * 200
 
 
 def test_a_failover_is_not_taken_for_a_load():
     now = 0
-    pace, speeches = Pace(lambda: now), [Speech(True) for _ in range(4)]
+    pace, speeches = Pace(0, lambda: now), [Speech(True) for _ in range(4)]
     for speech in speeches:
         pace.ask(speech)
     for now in (0, 0.1, 2.3, 2.4):  # noqa: B007
@@ -100,7 +100,9 @@ def test_nothing_is_held_back_where_that_would_gain_nothing(total_speed, live):
 
 @pytest.mark.slow
 def test_a_gateway_refuses_speech_that_would_make_its_streams_stutter(cluster):
-    mesh = cluster.serve(write_pipeline(cluster.folder, "m", tone=toy("tone", output="audio", delay=0.003)))
+    mesh = cluster.serve(
+        write_pipeline(cluster.folder, "m", tone=toy("tone", output="audio", delay=0.003)), max_waiting=0
+    )
     request = {"model": "m", "voice": "low", "input": "a " * 2000, "response_format": "pcm"}
     over = threading.Event()
 

@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import time
+from pathlib import Path
 
 import httpx
 import nacl.signing
@@ -11,7 +12,8 @@ import nkeys
 import pytest
 import trustme
 
-from harness import toy, user, write_pipeline
+from harness import SMOLLM, toy, user, write_pipeline
+from stagemesh.checkpoint import Checkpoint
 from stagemesh.local.broker import free_port
 from toy_mesh import chain, say, start
 
@@ -154,3 +156,28 @@ def test_a_checkpoints_own_code_is_not_run(cluster, dummy, kind):
     file = write_pipeline(cluster.folder, "m", only=stage | {"model": str(folder)})
     result = cluster.run("serve", file, "--port", str(free_port()))
     assert result.returncode == 1 and "custom code" in result.stderr and not mark.exists()
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Config(LlamaConfig):
+    model_type = "own"
+
+class Model(LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+@pytest.mark.slow
+def test_a_checkpoints_own_code_runs_if_it_is_trusted(cluster):
+    source, folder = Checkpoint(SMOLLM).download(), cluster.folder / "own"
+    shutil.copytree(source, folder, copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve()))
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | own))
+    (folder / "own.py").write_text(OWN_CODE)
+    mesh = cluster.serve("own", "--set", "llm.trust_remote_code=true", HF_MODULES_CACHE=cluster.folder / "modules")
+    question = user("What is the capital of France?")
+    reply = mesh.client.chat.completions.create(model="own", messages=question, temperature=0, max_tokens=10)
+    assert "Paris" in reply.choices[0].message.content

@@ -4,7 +4,6 @@ import asyncio
 import re
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
@@ -42,7 +41,7 @@ class Mesh:
     voices: ObjectStore
     images: Files
     videos: VideoStore
-    paces: defaultdict[tuple[str, int], Pace] = field(default_factory=lambda: defaultdict(Pace))
+    paces: dict[tuple[str, int], Pace] = field(default_factory=dict)
 
     @classmethod
     async def open(cls, settings: Settings) -> "Mesh":
@@ -94,7 +93,10 @@ class Mesh:
             await self.client.admit(call)
             return events
         replicas = sum(one.fingerprint == model.fingerprint for one in self.client.registry.present())
-        pace, speech = self.paces[model.fingerprint, replicas], Speech(live)
+        pace, speech = (
+            self.paces.setdefault((model.fingerprint, replicas), Pace(self.settings.max_waiting)),
+            Speech(live),
+        )
         cleanup.callback(pace.leave, speech)
         await pace.wait(speech)
         await self.client.admit(call)

@@ -22,7 +22,7 @@ TIMED = (0.5, 3.0)  # seconds after a first sound. A longer average says little 
 RISE = 2  # seconds over which the limit follows a better figure
 OUTAGE = 1.5  # seconds of silence that show a failover, and not a load
 MEMORY = 300  # seconds for which a limit stands after the last slow speech
-LONGEST_WAIT = 10  # seconds that a speech is expected to wait. It is refused if that turns into twice as many
+SHORT_WAIT, LONGEST_WAIT = 10, 60  # seconds
 STALL = 1  # seconds for which its client may take nothing, before a speech gives up its place
 
 
@@ -40,8 +40,9 @@ class Speech:
 
 
 class Pace:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, always_taken: int, clock: Callable[[], float] = time.monotonic) -> None:
+        """Past that many, running or waiting, a speech is refused unless its wait will be short."""
+        self._always_taken, self._clock = always_taken, clock
         self._running: set[Speech] = set()
         self._waiting: deque[tuple[Speech, asyncio.Event]] = deque()
         self._limit, self._slow_at, self._raised_at = 1.0, -math.inf, -math.inf
@@ -59,7 +60,7 @@ class Pace:
 
     async def wait(self, speech: Speech) -> None:
         try:
-            async with asyncio.timeout(2 * LONGEST_WAIT):
+            async with asyncio.timeout(LONGEST_WAIT):
                 await self.ask(speech).wait()
         except TimeoutError:
             raise _refusal() from None
@@ -69,15 +70,17 @@ class Pace:
             sounds = [chunk for chunk in event[2] or () if isinstance(chunk, Audio)]
             if (sounds or event[1:] == ("audio", None)) and not event[0] and speech in self._running:
                 self.heard(speech, sum(one.samples.shape[-1] / one.rate for one in sounds), last=not sounds)
+                if not sounds:  # its request may go on, with an image
+                    self.leave(speech)
             stall = asyncio.get_running_loop().call_later(STALL, self.leave, speech)
             yield event
             stall.cancel()
 
     def ask(self, speech: Speech) -> asyncio.Event:
         """The event is set when the speech may start. However it ends, `leave` must follow."""
-        if not self._fits(speech):
+        if not self._fits(speech) and len(self._running) + len(self._waiting) >= self._always_taken:
             duration = max(self._duration, self._clock() - min(one.started for one in self._running))
-            if (len(self._waiting) + 1) * duration / self._limit > LONGEST_WAIT:
+            if (len(self._waiting) + 1) * duration / self._limit > SHORT_WAIT:
                 raise _refusal()
         self._waiting.append((speech, turn := asyncio.Event()))
         self._start_next()

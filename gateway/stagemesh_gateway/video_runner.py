@@ -50,8 +50,10 @@ async def serve(mesh: Mesh) -> None:
 
     async def take(delivery: jobs.Delivery) -> None:
         try:
+            name = delivery.payload
+            assert isinstance(name, bytes)
             with budget.account(mesh.settings):
-                await _handle(mesh, delivery, delivery.request_id)
+                await _handle(mesh, delivery, name.decode())
         finally:
             room.release()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from stagemesh.errors import SetupError
 
-# Never code. The one pickle holds Qwen2.5-Omni's voices, and is read with `weights_only`.
+# No code. The one pickle holds Qwen2.5-Omni's voices, and is read with `weights_only`.
 FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken", "spk_dict.pt"]
 PIPELINE = "model_index.json"  # a diffusers checkpoint, which has a folder for each of its parts
 # Such a checkpoint often holds its weights again: in one file at the top, and in other precisions.
@@ -56,7 +56,7 @@ class Checkpoint:
                     digest.update(stream.read(SAMPLE))
         return digest.hexdigest()
 
-    def download(self, parts: Sequence[str] = ("*",)) -> Path:
+    def download(self, parts: Sequence[str] = ("*",), code: bool = False) -> Path:
         """The local folder or file, fetched with progress bars if need be. Only `parts` of a pipeline get weights."""
         if self.local:
             return Path(self.model)
@@ -71,7 +71,7 @@ class Checkpoint:
                 bars.callback(self.close)
 
         with ExitStack() as bars, self._hub() as (repo, file):
-            wanted, unwanted = [file, f"{file}.json"] if file else FILES, None
+            wanted, unwanted = [file, f"{file}.json"] if file else FILES + ["*.py"] * code, None
             if file.endswith(".safetensors"):
                 wanted = [file]
             elif self._config_path().name == PIPELINE:

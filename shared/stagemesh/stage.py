@@ -52,10 +52,10 @@ class Context:
         except msgspec.ValidationError as error:
             raise SetupError(f"options of stage {self.name!r}: {error}") from None
 
-    def model_path(self, parts: Sequence[str] = ("*",)) -> Path:
+    def model_path(self, parts: Sequence[str] = ("*",), code: bool = False) -> Path:
         if not self.spec.model:
             raise SetupError(f"stage {self.name!r} needs a `model`")
-        return Checkpoint(self.spec.model, self.spec.revision).download(parts)
+        return Checkpoint(self.spec.model, self.spec.revision).download(parts, code)
 
 
 class Example(NamedTuple):

@@ -35,7 +35,7 @@ class Delivery:
 
     def __init__(self, message: Msg, queue: "Queue") -> None:
         self.request_id = (message.headers or {}).get("Nats-Msg-Id", "").partition(".")[0]
-        self.count = message.metadata.num_delivered
+        self.count, self.sequence = message.metadata.num_delivered, message.metadata.sequence.stream
         self.message, self._queue = message, queue
         self.reported = time.monotonic()
         queue.held.add(self)
@@ -91,7 +91,7 @@ class Queue:
             return None
         delivery = Delivery(message, self)
         # This replica may have it already. And one that an outage made overdue comes again if its holder stays silent.
-        repeat = sum(one.request_id == delivery.request_id for one in self.held) > 1
+        repeat = sum(one.sequence == delivery.sequence for one in self.held) > 1
         if repeat or (delivery.count > 1 and self._bus.steady_for < self._bus.settings.ack_wait):
             delivery.abandon()
             return None

@@ -85,6 +85,25 @@ class Senses(Words):
     description = Description(("chat",), ("image", "audio", "video"), parameters=("max_tokens",))
 
 
+class Tally(Chunk):
+    steps: int
+    data: Tensor
+
+
+class Grind(Toy):
+    """Works for long with nothing to show, as a denoiser does. Says from which step it started, and its result."""
+
+    saves = True
+
+    async def run(self, job, inputs):
+        state = job.state or Tally(0, blob(job.seed, 0, 1_500_000))
+        first = state.steps
+        while state.steps < 100:
+            time.sleep(self.delay)
+            job.state = state = Tally(state.steps + 1, state.data + np.uint8(1))
+        yield Text(f"{first} {zlib.crc32(state.data)}")
+
+
 class Upper(Toy):
     async def run(self, job, inputs):
         async for chunk in inputs:

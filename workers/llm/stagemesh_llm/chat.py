@@ -86,7 +86,9 @@ class ChatStage(EngineStage):
         except OSError as error:
             raise SetupError(f"chat_template: {error}") from None
         super().__init__(context, options)
-        self._prompter = self.PROMPTER(self.path, self.engine, template, options.template_variables)
+        self._prompter = self.PROMPTER(
+            self.path, self.engine, template, options.template_variables, options.trust_remote_code
+        )
         self._vocabulary = Vocabulary(self._prompter.tokenizer)
         self._work: dict[Job, _Work] = {}
 

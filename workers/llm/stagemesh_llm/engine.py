@@ -31,6 +31,7 @@ class EngineOptions(Options):
     engine: Literal["auto", "native", "vllm"] = "auto"
     dtype: DType = "auto"
     slots: Positive = 64
+    trust_remote_code: bool = False
     native: NativeOptions | None = None
     vllm: dict[str, Any] | None = None  # AsyncEngineArgs
     lora: str | None = None
@@ -171,7 +172,7 @@ class EngineStage(Stage):
         return Claim(context.name, devices, weights, fraction=vllm.get("gpu_memory_utilization"))
 
     def __init__(self, context: Context, options: EngineOptions) -> None:
-        self.path, self.slots = context.model_path(), options.slots
+        self.path, self.slots = context.model_path(code=options.trust_remote_code), options.slots
         self.engine = _load(self.path, options, context)
 
     @property

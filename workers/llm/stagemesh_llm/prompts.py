@@ -21,13 +21,15 @@ def too_long(tokens: object, engine: Engine, param: str, extra: str = "") -> Req
 
 
 class Prompter:
-    def __init__(self, path: Path, engine: Engine, template: str | None, variables: dict[str, Any]) -> None:
+    def __init__(
+        self, path: Path, engine: Engine, template: str | None, variables: dict[str, Any], trust: bool
+    ) -> None:
         self._engine, self._variables = engine, variables
-        self.config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        self.config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
         sees = {"vision_config", "thinker_config"} & set(self.config.sub_configs)
-        self.processor = AutoProcessor.from_pretrained(path, trust_remote_code=False) if sees else None
+        self.processor = AutoProcessor.from_pretrained(path, trust_remote_code=trust) if sees else None
         self.tokenizer = (
-            self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
         )
         templates = template or (self.processor and self.processor.chat_template) or self.tokenizer.chat_template or ""
         self._templates: dict[str, str] = templates if isinstance(templates, dict) else {"default": templates}

@@ -56,7 +56,7 @@ def engine_args(path: Path, options: EngineOptions, budget: Budget | None = None
         "model": str(path), "dtype": options.dtype, "max_num_seqs": options.slots, "enable_lora": bool(options.lora),
         "enable_prompt_embeds": not (path / "preprocessor_config.json").exists(),
         "generation_config": "vllm",  # the stage applies the checkpoint's defaults, the same on both engines
-        "disable_log_stats": True, "use_tqdm_on_load": False,
+        "disable_log_stats": True, "use_tqdm_on_load": False, "trust_remote_code": options.trust_remote_code,
         **planned, **given, **vllm_thinker.arguments(path, given),
         "logits_processors": [f"{Replay.__module__}:Replay", *given.get("logits_processors", ())],
     }  # fmt: skip

@@ -4,6 +4,7 @@ import hashlib
 from collections import OrderedDict, deque
 from collections.abc import Generator
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -21,6 +22,7 @@ REMEMBERED = 256
 
 class WhisperOptions(EngineOptions):
     slots: Positive = 8
+    trust_remote_code: Literal[False] = False
     language: str | None = None
 
 

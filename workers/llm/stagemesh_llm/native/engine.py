@@ -20,7 +20,7 @@ from stagemesh_llm.native.whisper import Whisper
 
 
 def _load(path: Path, options: EngineOptions, native: NativeOptions, budget: Budget | None) -> tuple[Model, int]:
-    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=options.trust_remote_code)
     place = Placement.choose(native.device, options.dtype, config.dtype or torch.float32)
 
     def size(shape: Shape) -> int:
@@ -40,7 +40,7 @@ def _load(path: Path, options: EngineOptions, native: NativeOptions, budget: Bud
         path,
         dtype="auto" if paged else place.dtype,
         use_safetensors=True,
-        trust_remote_code=False,
+        trust_remote_code=options.trust_remote_code,
         output_loading_info=True,
     )
     if report["missing_keys"]:
