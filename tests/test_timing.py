@@ -92,6 +92,4 @@ def test_accepted_speech_hardly_stutters_at_four_times_the_capacity(cluster, pac
     print(
         f"\npaced={paced}:", {key: summary[key] for key in ("completed", "failed", "underruns", "audio_seconds_per_s")}
     )
-    assert (
-        (summary["failed"] and summary["underruns"] < summary["completed"]) if paced else summary["underruns"] > 100
-    )
+    assert (summary["failed"] and summary["underruns"] < summary["completed"]) if paced else summary["underruns"] > 100
