@@ -27,9 +27,10 @@ from stagemesh_gateway import (
     voices,
 )
 from stagemesh_gateway.access import IMAGE_FILES
+from stagemesh_gateway.generation import Json
 from stagemesh_gateway.guard import Guard
 from stagemesh_gateway.mesh import Mesh
-from stagemesh_gateway.openapi import Json, Route, document
+from stagemesh_gateway.openapi import Route, document
 from stagemesh_gateway.replies import json_reply
 
 ROUTES = [

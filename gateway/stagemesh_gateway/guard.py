@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stagemesh.bus.calls import unreachable
 from stagemesh.errors import RequestError
 from stagemesh.settings import MB, Settings
 from stagemesh_gateway import access, budget
@@ -60,7 +61,7 @@ class Guard:
             if isinstance(problem, RequestError):
                 error = problem
             elif isinstance(problem, nats.errors.Error):
-                error = RequestError("The broker cannot be reached.", status=503)
+                error = unreachable()
             else:
                 log.exception("%r failed", scope["path"])
                 error = RequestError("The gateway failed; its log has the cause.", status=500)

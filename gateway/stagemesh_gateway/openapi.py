@@ -3,14 +3,15 @@
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.requests import Request
 from starlette.responses import Response
 
-Json = dict[str, Any]
+from stagemesh_gateway.generation import Json
+
 _TEXT, _NULLABLE = {"type": "string"}, {"type": ["string", "null"]}
 _ERROR = {"type": "object", "properties": {"message": _TEXT, "type": _TEXT, "param": _NULLABLE, "code": _NULLABLE}}
 

@@ -2,8 +2,8 @@
 
 from fastapi import Request, Response
 
+from stagemesh.bus.calls import unreachable
 from stagemesh.bus.registry import unserved
-from stagemesh.errors import RequestError
 from stagemesh.graph import Model
 from stagemesh_gateway.generation import Json
 from stagemesh_gateway.mesh import Mesh
@@ -12,7 +12,7 @@ from stagemesh_gateway.replies import json_reply
 
 def _connected(request: Request) -> Mesh:
     if not (mesh := Mesh.of(request)).client.bus.nc.is_connected:
-        raise RequestError("The broker cannot be reached.", status=503)
+        raise unreachable()
     return mesh
 
 

@@ -13,7 +13,7 @@ from nats.js.errors import APIError
 
 from stagemesh.admission import Admission
 from stagemesh.bus import jobs, logs, wire
-from stagemesh.bus.calls import FULL, persist, store_full
+from stagemesh.bus.calls import is_full, persist, store_full
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import CLOSED, Log, Reader, Writer
 from stagemesh.bus.registry import Registry, unserved
@@ -121,7 +121,7 @@ class Client:
         except APIError as error:
             if error.err_code == _QUEUE_FULL:
                 raise overloaded("The broker's queue of jobs is full.") from None
-            if error.err_code in FULL:
+            if is_full(error):
                 raise store_full() from None
             raise
 

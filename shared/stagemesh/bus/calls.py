@@ -39,6 +39,14 @@ async def persist(call: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(0.1)
 
 
+def is_full(error: Exception) -> bool:
+    return isinstance(error, APIError) and error.err_code in FULL
+
+
+def unreachable() -> RequestError:
+    return RequestError("The broker cannot be reached.", status=503)
+
+
 def store_full() -> RequestError:
     return RequestError("The broker's store is full. Delete videos or voices, or give it more room.", status=507)
 
@@ -53,10 +61,10 @@ async def ride_out(call: Callable[[], Awaitable[T]]) -> T:
         except (NotFoundError, KeyWrongLastSequenceError) as answer:
             return answer
         except nats.errors.Error as error:
-            if isinstance(error, APIError) and error.err_code in FULL:
+            if is_full(error):
                 raise store_full() from None
             if time.monotonic() > until:
-                raise RequestError("The broker cannot be reached.", status=503) from None
+                raise unreachable() from None
             raise
 
     if isinstance(result := await persist(attempt), APIError):

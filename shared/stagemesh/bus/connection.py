@@ -141,10 +141,10 @@ class Bus:
         """Seconds since the last outage. Soon after one, a peer that does not answer may only be late to return."""
         return time.monotonic() - self.reconnected_at if self.nc.is_connected else 0
 
-    async def ping(self, peer: str, timeout: float = 1) -> Literal["alive", "absent", "silent"]:
+    async def ping(self, peer: str) -> Literal["alive", "absent", "silent"]:
         """`absent` is the broker's word that no such process is connected."""
         try:
-            await cancellable(self.nc.request(f"sm.alive.{peer}", timeout=timeout))
+            await cancellable(self.nc.request(f"sm.alive.{peer}", timeout=0.5))
         except nats.errors.NoRespondersError:
             return "absent"
         except nats.errors.Error:

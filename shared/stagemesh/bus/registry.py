@@ -12,10 +12,9 @@ import msgspec
 import nats.errors
 from msgspec import Struct
 from nats.aio.msg import Msg
-from nats.js.errors import APIError
 from nats.js.kv import KeyValue
 
-from stagemesh.bus.calls import FULL, cancellable, persist, store_full
+from stagemesh.bus.calls import cancellable, is_full, persist, store_full
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.jobs import consumer_name
 from stagemesh.bus.streams import JOBS
@@ -179,7 +178,7 @@ class Registry:
         try:
             await cancellable(self._buckets[1].put("probe", b""))
         except nats.errors.Error as error:
-            if isinstance(error, APIError) and error.err_code in FULL:
+            if is_full(error):
                 return store_full()
             return RequestError("The broker cannot be reached, or has stopped storing messages.", status=503)
         return None

@@ -27,7 +27,7 @@ class Orphans:
         """Cancels a request at every stage if its gateway is known to be dead, and else has that gateway watched."""
         if not request.gateway or self._misses.setdefault(request.gateway, 0) < DEAD:
             return
-        if await self._bus.ping(request.gateway, 0.5) != "alive" and self._bus.steady_for > AFTER_OUTAGE:
+        if await self._bus.ping(request.gateway) != "alive" and self._bus.steady_for > AFTER_OUTAGE:
             log.info("request %s is cancelled, because its gateway is gone", request.id)
             with suppress(RequestError):
                 await logs.close(self._bus, request)
@@ -37,7 +37,7 @@ class Orphans:
             await asyncio.sleep(1)
             if not (gateways := [*self._misses.keys() | {one.gateway for one in self._requests()} - {""}]):
                 continue
-            own, *answers = await asyncio.gather(*(self._bus.ping(peer, 0.5) for peer in (self._bus.id, *gateways)))
+            own, *answers = await asyncio.gather(*(self._bus.ping(peer) for peer in (self._bus.id, *gateways)))
             trusted = own == "alive" and self._bus.steady_for > AFTER_OUTAGE
             for gateway, answer in zip(gateways, answers, strict=True):
                 before = self._misses.pop(gateway, 0)

@@ -59,7 +59,7 @@ class Holders:
             return 0
         while any(note.state == "alone" for note in others) and self._bus.steady_for < SETTLED:
             await asyncio.sleep(0.25)
-        answers = await asyncio.gather(*(self._bus.ping(note.worker, 0.5) for note in others))
+        answers = await asyncio.gather(*(self._bus.ping(note.worker) for note in others))
         dead = [note for note, answer in zip(others, answers, strict=True) if answer != "alive"]
         trials = [note.reached for note in dead if note.state == "alone"]
         if len(trials) >= MOST_TRIALS or (trials and await self._output.last() in trials):
