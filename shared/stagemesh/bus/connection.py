@@ -82,7 +82,9 @@ class Bus:
             nonlocal problem
             if bus._open and repr(error) != repr(problem):
                 log.warning("broker: %r", error)
-            problem = error
+            # A refusal is followed by a reset, which sometimes arrives first and says nothing of the cause.
+            if bus._open or not (problem and isinstance(error, ConnectionResetError | BrokenPipeError)):
+                problem = error
 
         connecting = bus.nc.connect(
             url.split(","), error_cb=on_error, reconnected_cb=bus._on_reconnect, closed_cb=bus._on_close,
