@@ -5,13 +5,13 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
 from nats.js.errors import APIError
 
-from stagemesh.admission import Admission
+from stagemesh.admission import Admission, Ticket
 from stagemesh.bus import jobs, logs, wire
 from stagemesh.bus.calls import is_full, persist, store_full
 from stagemesh.bus.connection import Bus
@@ -35,6 +35,7 @@ class Call:
     choices: Sequence[tuple[Chunk, int]]
     durable: tuple[str, float] | None = None
     """The id and deadline of one request that outlives its reader. Another may take it up; only `abandon` ends it."""
+    ticket: Ticket = field(default_factory=Ticket)
 
 
 Event = tuple[int, Modality, list[Chunk] | None]
@@ -56,7 +57,7 @@ class Client:
         """Raises a 429 if the call's stages have enough to do."""
         if (key := call.model.fingerprint) not in self._admissions:
             self._admissions[key] = Admission(self.registry, call.model, self.bus.settings.max_waiting)
-        await self._admissions[key].admit(call.plan, len(call.choices))
+        await self._admissions[key].admit(call.plan, len(call.choices), call.ticket)
 
     async def stream(self, call: Call) -> AsyncGenerator[Event, None]:
         """Closing the generator cancels every stage."""
@@ -100,7 +101,7 @@ class Client:
                 group.create_task(self._write(request, call.choices[choice][0]))
                 payload = wire.store(self.bus.pool, request.id, request)
                 for stage in request.readers_of(INPUT):
-                    group.create_task(persist(partial(self._enqueue, request, payload, stage)))
+                    group.create_task(persist(partial(self._enqueue, request, payload, stage, call.ticket)))
         except* Exception as errors:
             await events.put(errors.exceptions[0])
 
@@ -115,9 +116,10 @@ class Client:
         writer.append(End("done"))
         await writer.run()
 
-    async def _enqueue(self, request: Request, payload: wire.Payload, stage: str) -> None:
+    async def _enqueue(self, request: Request, payload: wire.Payload, stage: str, ticket: Ticket) -> None:
         try:
             await jobs.enqueue(self.bus, request, payload, stage)
+            ticket.queued_at = time.monotonic()
         except APIError as error:
             if error.err_code == _QUEUE_FULL:
                 raise overloaded("The broker's queue of jobs is full.") from None
