@@ -4,22 +4,27 @@ BIN := .venv/bin
 UV := .tools/bin/uv
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-export PATH := $(PATH):/usr/sbin
+CONTAINERS := .tools/containers
+export PATH := $(PATH):/usr/sbin:$(CURDIR)/.tools/deploy/bin
 
-.PHONY: run test quick chaos gpu lint lock nats
+.PHONY: run test quick chaos containers gpu lint lock nats deploy-tools
 
 run: .venv/run.done nats
 	exec $(BIN)/stagemesh serve demo $(ARGS)
 
-test: lint quick .reference/done
-	GOMP_SPINCOUNT=1000 $(BIN)/pytest -m "slow and not timed" --numprocesses 2 --dist loadgroup $(ARGS)
+test: lint quick deploy-tools .reference/done
+	GOMP_SPINCOUNT=1000 $(BIN)/pytest -m "slow and not timed and not containers" --numprocesses 2 --dist loadgroup $(ARGS)
 
 # These mostly wait, so more of them run at once than there are cores.
 quick: .venv/test.done nats
-	$(BIN)/pytest -m "not slow and not timed" --numprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not slow and not timed and not containers" --numprocesses 4 --dist worksteal $(ARGS)
 
 chaos: .venv/test.done nats
 	$(BIN)/pytest -m timed --capture no $(ARGS)
+
+# The compose file on a real Docker engine, in a network namespace of its own. It needs root, Debian and Python 3.11.
+containers: .venv/test.done deploy-tools $(CONTAINERS)/base.tar $(CONTAINERS)/wheels.done $(CONTAINERS)/models.done
+	unshare --net sh -c 'ip link set lo up && exec $(BIN)/pytest -m containers --capture no $(ARGS)'
 
 gpu: .venv/test.done nats
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
@@ -41,6 +46,29 @@ nats:
 	if command -v apt-get >/dev/null; then $(SUDO) apt-get update && $(SUDO) apt-get install -y nats-server; \
 	elif command -v brew >/dev/null; then brew install nats-server; \
 	else echo "Install nats-server: https://github.com/nats-io/nats-server/releases" >&2; exit 1; fi
+
+deploy-tools:
+	@(command -v helm && (command -v docker-compose || docker compose version)) >/dev/null 2>&1 || \
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(CURDIR)/.tools/deploy -c conda-forge docker-compose kubernetes-helm; \
+	else echo "Install helm and Docker's compose plug-in, or micromamba to have them installed" >&2; exit 1; fi
+
+# That engine reaches no registry, so these stand in for the base images, PyPI and the hub.
+$(CONTAINERS)/base.tar: | $(UV)
+	command -v dockerd >/dev/null || (apt-get update && apt-get install -y --no-install-recommends docker.io)
+	apt-get install -y --no-install-recommends iptables iproute2 debootstrap
+	mkdir -p $(CONTAINERS)
+	debootstrap --variant=minbase --include=python3-venv,nats-server,wget bookworm $(CONTAINERS)/root
+	tar -C $(CONTAINERS)/root -cf $@ . && rm -rf $(CONTAINERS)/root
+
+$(CONTAINERS)/wheels.done: pyproject.toml constraints.txt | $(UV)
+	.tools/bin/pip wheel --quiet --wheel-dir $(basename $@) --constraint constraints.txt ".[all]" setuptools
+	rm $(basename $@)/stagemesh-*.whl && touch $@
+
+$(CONTAINERS)/models.done: | .venv/test.done
+	HF_HOME=$(basename $@) $(BIN)/python -c 'from stagemesh.targets import *; \
+		[Checkpoint(stage.model, stage.revision).download() for stage in resolve("demo").stages.values()]'
+	touch $@
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 import yaml
 from openai import OpenAI
+from prometheus_client.parser import text_string_to_metric_families
 
 from stagemesh.local import broker
 
@@ -28,7 +29,10 @@ WHISPER = "openai/whisper-tiny"
 PIPER = "rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
 
-REFERENCE_PYTHON = str(Path(__file__).parents[1] / ".reference/bin/python")
+ROOT = Path(__file__).parents[1]
+UV = shutil.which("uv", path=ROOT / ".tools/bin") or "uv"
+COMPOSE = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+REFERENCE_PYTHON = str(ROOT / ".reference/bin/python")
 # The official vLLM wheel starts on a CPU with these, and with the operators in tests/plugin.
 VLLM_ENV = {
     "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -172,6 +176,17 @@ class Gateway:
         assert psutil.Process() in psutil.Process(pid).parents()
         os.kill(pid, number)
         return pid
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        request = urllib.request.Request(f"{self.url}/metrics", headers={"Authorization": f"Bearer {self.key}"})
+        with urllib.request.urlopen(request, timeout=60) as response:
+            samples = [
+                one for family in text_string_to_metric_families(response.read().decode()) for one in family.samples
+            ]
+        return sum(
+            one.value for one in samples if one.name == f"stagemesh_{name}" and labels.items() <= one.labels.items()
+        )
 
     def idle(self):
         """No job, slot, cache page or shared memory is in use."""

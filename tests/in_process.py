@@ -9,7 +9,7 @@ from stagemesh.stage import Context, Job
 def load_stage(checkpoint, name, **options):
     spec = targets.resolve(str(checkpoint)).stages[name]
     spec.options = options
-    return plugins.load("stages", f"{spec.worker}.{spec.cls}")(Context(name, spec, lambda: None, lambda: 1))
+    return plugins.load("stages", spec.kind)(Context(name, spec, lambda: None, lambda: 1))
 
 
 class Run:

@@ -12,6 +12,13 @@ GPU = torch.device("cuda")
 MAY_MIX = {"copy_", "_has_compatible_shallow_copy_type", "module_load"}
 
 
+def pretend(monkeypatch, count=1):
+    """Makes torch report GPUs."""
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: GPU)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+
+
 def _names_gpu(value):
     return isinstance(value, torch.device | str) and str(value).startswith("cuda")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from in_process import Run, complete, load_stage
-from pretend_gpu import GPU, PretendGpu
+from pretend_gpu import PretendGpu, pretend
 from stagemesh.bus import wire
 from stagemesh.messages import Audio, Brief, Conversation, Image, Message, Part, Text, Video
 
@@ -37,8 +37,7 @@ def test_no_stage_mixes_the_devices(dummy, monkeypatch, family, variant, params)
     folder, speaks = dummy(family, variant), {"max_new_tokens": 6, **params}
     chunks = [Text("Hello.")] if variant else [Conversation([Message("user", MEDIA)])]
     stages = [] if variant else [("thinker", {"engine": "native"}, {"max_tokens": 4})]
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: GPU)
-    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    pretend(monkeypatch)
     monkeypatch.setattr(ThreadPoolExecutor, "submit", at_once)  # the books are kept for one thread
     for name, options, asked in [*stages, ("talker", {"graphs": False}, speaks), ("code2wav", {}, {})]:
         with PretendGpu() as books:
@@ -65,8 +64,7 @@ def test_no_diffusion_stage_mixes_the_devices(dummy, monkeypatch, family, varian
         if "true_cfg_scale" in load_stage(folder, "encode").description.parameters
         else "guidance_scale": 3,
     }
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: GPU)
-    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    pretend(monkeypatch)
     for name in "encode", "denoise", "decode":
         with PretendGpu() as books:
             (sent,) = complete([Run(stage := load_stage(folder, name), chunks, **asked)])

@@ -4,6 +4,7 @@ import shutil
 
 import psutil
 import pytest
+import torch
 
 from harness import alive, until
 from in_process import Run, complete, load_stage
@@ -129,7 +130,9 @@ def test_bfloat16_another_attention_and_offload_hooks(dummy, monkeypatch):
     assert 1e-4 < distance(latents(load_stage(checkpoint, "denoise", dtype="bfloat16"), given)[0], exact) < 0.1
     assert distance(latents(load_stage(checkpoint, "denoise", attention="_native_math"), given)[0], exact) < 1e-4
     # With no accelerator the weights go from the CPU to the CPU, which still shows that every stage takes the hooks.
-    monkeypatch.setattr(tuning, "placement", lambda options, device=None: tuning.Placement.choose("cpu", "auto", None))
+    monkeypatch.setattr(
+        tuning, "placement", lambda options, device=None: tuning.Placement.choose(torch.device("cpu"), "auto", None)
+    )
     chunks = {False: [Brief("a cup")], True: [Brief("a cup")]}
     for stage in ("encode", "denoise", "decode"):
         for offload, inputs in chunks.items():

@@ -34,6 +34,7 @@ from harness import (
     video_file,
     write_pipeline,
 )  # fmt: skip
+from pretend_gpu import pretend
 from stagemesh.errors import SetupError
 from stagemesh.memory import Budget
 from stagemesh.settings import Settings
@@ -293,6 +294,9 @@ def test_engine_arguments_reach_vllm(tmp_path, monkeypatch):
     }  # fmt: skip
     arguments = engine_args(tmp_path, EngineOptions(vllm=given))
     assert {key: getattr(arguments, key) for key in given} == given
+    pretend(monkeypatch, 4)
+    second = EngineOptions(devices=[0, 2, 3, 1], replica=1, vllm={"tensor_parallel_size": 2})
+    assert engine_args(tmp_path, second).device_ids == [3, 1]
     with pytest.raises(SetupError, match="tensor_paralel_size"):
         engine_args(tmp_path, EngineOptions(vllm={"tensor_paralel_size": 2}))
 

@@ -4,16 +4,12 @@ import base64
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from harness import Cluster, audio_part, user
+from harness import ROOT, UV, Cluster, audio_part, user
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parent.parent
-UV = shutil.which("uv", path=ROOT / ".tools/bin") or "uv"
 
 
 def install(folder, requirement):
@@ -64,3 +60,5 @@ def test_the_base_install_runs_the_gateway_with_no_torch(tmp_path):
         cluster.broker()
         assert cluster.gateway().client.models.list().data == []
         assert "with its extras" in cluster.run("worker", "demo", "--stage", "llm").stderr
+        assert "with its extras" in cluster.run("doctor", "demo").stdout
+        assert "vocoder" in cluster.run("export", "compose", "demo").stdout

@@ -13,8 +13,8 @@ import pytest
 from stagemesh.bus import wire
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import Reader, Superseded, Writer
-from stagemesh.bus.pool import Stale
 from stagemesh.bus.streams import LOGS
+from stagemesh.connector import Stale
 from stagemesh.errors import RequestError
 from stagemesh.messages import Audio, End, Request, Text
 from stagemesh.settings import Settings

@@ -10,12 +10,14 @@ import transformers
 
 from harness import edited
 from in_process import Run, complete, load_stage
+from pretend_gpu import pretend
 from stagemesh import dummy as dummies
 from stagemesh import memory, targets
 from stagemesh.errors import SetupError
 from stagemesh.local.broker import free_port
 from stagemesh.messages import Text
 from stagemesh.nn import placement, weights
+from stagemesh.ops import fit
 from stagemesh.stage import Context
 from stagemesh.tensors import list_tensors
 from stagemesh_llm.qwen.dummy_omni import stored_shapes
@@ -121,7 +123,7 @@ def test_the_published_qwen3_omni_is_planned_onto_one_h100_and_refused_by_a_smal
         others = [pair for pair in stages.items() if pair[0] != name]
         return placement.budget(Context(name, stages[name], None, None, others))
 
-    monkeypatch.setattr(placement, "find_device", lambda name: torch.device(name or "cuda"))
+    pretend(monkeypatch, 2)
     monkeypatch.setattr(placement, "device_memory", lambda index: total)
     budgets = {name: budget(name) for name in stages}
     assert 0.97 * total < sum(one.total for one in budgets.values()) < total
@@ -131,3 +133,17 @@ def test_the_published_qwen3_omni_is_planned_onto_one_h100_and_refused_by_a_smal
         budget("talker")
     stages["talker"].options = stages["code2wav"].options = {"device": "cuda:1"}
     assert budget("thinker") is None and budget("talker").cache > 30 * memory.GB
+
+
+def test_doctor_makes_the_workers_plan_for_each_replica(full, monkeypatch):
+    def report(options, counts=()):
+        pipelines = targets.resolve_all([str(full)], None, options)
+        return list(fit.check(targets.replicas(pipelines, targets.count_replicas(pipelines, counts))))
+
+    assert "Use a GPU" in report([], ["thinker=64"])[0].fix
+    pretend(monkeypatch, 3)
+    monkeypatch.setattr(placement, "device_memory", lambda index: 81_079 << 20)
+    assert [finding.fix for finding in report([])] == [None] * 3
+    assert "need more" in report([], ["thinker=1:2"])[0].text
+    spread = report(["thinker.devices=1,2"], ["thinker=1:2"])
+    assert [finding.text.split(":")[0][-1] for finding in spread if finding.fix is None] == list("1200")

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from stagemesh.errors import RequestError
+from stagemesh.observe import traces
 from stagemesh_gateway import (
     bodies,
     briefs,
@@ -27,6 +28,7 @@ from stagemesh_gateway import (
     voices,
 )
 from stagemesh_gateway.access import IMAGE_FILES
+from stagemesh_gateway.exchange import Recorder
 from stagemesh_gateway.generation import Json
 from stagemesh_gateway.guard import Guard
 from stagemesh_gateway.mesh import Mesh
@@ -54,6 +56,8 @@ ROUTES = [
     Route("GET", "/v1/models", status.models, "List the models"),
     Route("GET", "/v1/models/{name:path}", status.model, "Show a model"),
     Route("GET", "/v1/mesh", status.mesh, "Show the workers and the queues"),
+    Route("GET", "/v1/mesh/load", status.load, "Show one stage's load, for an autoscaler", status.LoadQuery),
+    Route("GET", "/metrics", status.metrics, "Prometheus metrics of the whole mesh"),
     Route("GET", "/health", status.health, "Whether every stage has a warm replica"),
     Route("GET", "/live", status.live, "Whether the gateway runs"),
     Route("GET", "/ready", status.ready, "Whether the broker can be reached"),
@@ -81,12 +85,14 @@ def create_app(mesh: Mesh) -> FastAPI:
         runner.cancel()
         await asyncio.wait([runner])
         await mesh.client.close()
+        await asyncio.to_thread(traces.flush)  # uvicorn ends by its signal, with no exit handlers
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers={HTTPException: _as_request_error})
     app.add_middleware(Guard, settings=mesh.settings)
     if origins := mesh.settings.allowed_origins:
         anything = ["*"]
         app.add_middleware(CORSMiddleware, origins, anything, anything, expose_headers=anything)
+    app.add_middleware(Recorder)
     for route in ROUTES:  # bodies are parsed by the routes, so that errors are OpenAI's
         app.add_route(route.path, route.endpoint, [route.method])
     app.add_route("/openapi.json", _describe)

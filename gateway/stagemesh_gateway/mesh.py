@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from nats.js.errors import NotFoundError
 from nats.js.kv import KeyValue
@@ -14,12 +15,14 @@ from nats.js.object_store import ObjectStore
 from starlette.requests import Request
 
 from stagemesh.bus.calls import ride_out
+from stagemesh.bus.census import Census, take_part
 from stagemesh.bus.connection import Bus
 from stagemesh.client import Call, Client, Event
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Plan
 from stagemesh.messages import Chunk, Task
 from stagemesh.settings import Settings
+from stagemesh_gateway.exchange import Exchange
 from stagemesh_gateway.files import Files
 from stagemesh_gateway.pace import Pace, Speech
 from stagemesh_gateway.video_store import VideoStore
@@ -37,6 +40,7 @@ def first_seed(seed: int | None) -> int:
 class Mesh:
     settings: Settings
     client: Client
+    census: Census
     transcripts: KeyValue
     voices: ObjectStore
     images: Files
@@ -50,7 +54,8 @@ class Mesh:
             bus.bucket(TRANSCRIPTS, TRANSCRIPT_SECONDS), bus.objects(VOICES),
             Files.open(bus, IMAGES, IMAGE_SECONDS), VideoStore.open(bus), client.registry.start(),
         )  # fmt: skip
-        return cls(settings, client, *stores)  # type: ignore[arg-type]
+        await take_part(bus)
+        return cls(settings, client, Census(bus, client.registry), *stores)  # type: ignore[arg-type]
 
     @staticmethod
     def of(request: Request) -> "Mesh":
@@ -87,20 +92,23 @@ class Mesh:
         """
         seed = first_seed(seed)
         choices = [(chunk, (seed + i) % 2**63) for chunk in inputs for i in range(n)]
-        call, cleanup = Call(model, task, plan, choices), request.scope["cleanup"]
+        exchange: Exchange = request.scope["exchange"]
+        exchange.fields["model"] = model.name
+        call = Call(model, task, plan, choices, id=exchange.id, trace=exchange.span.context)
+        cleanup = request.scope["cleanup"]
         await cleanup.enter_async_context(aclosing(events := self.client.stream(call)))
         if not (self.settings.pace_speech and "audio" in plan.outputs and task != "sound"):
             await self.client.admit(call)
-            return events
+            return exchange.measured(call, events, live)
         replicas = sum(one.fingerprint == model.fingerprint for one in self.client.registry.present())
         pace, speech = (
             self.paces.setdefault((model.fingerprint, replicas), Pace(self.settings.max_waiting)),
             Speech(live),
         )
         cleanup.callback(pace.leave, speech)
-        await pace.wait(speech)
+        await pace.wait(speech, partial(self.client.registry.want, call.id, model, plan.steps))
         await self.client.admit(call)
-        return pace.timed(speech, events)
+        return exchange.measured(call, pace.timed(speech, events), live)
 
     async def remember(self, audio_id: str, transcript: str) -> int:
         """Returns when the id expires."""

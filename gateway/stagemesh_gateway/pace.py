@@ -8,7 +8,8 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stagemesh.client import Event
@@ -58,12 +59,18 @@ class Pace:
     def _fits(self, speech: Speech) -> bool:
         return len(self._running) + 1 <= self.limit or not (speech.live or any(one.live for one in self._running))
 
-    async def wait(self, speech: Speech) -> None:
-        try:
-            async with asyncio.timeout(LONGEST_WAIT):
-                await self.ask(speech).wait()
-        except TimeoutError:
-            raise _refusal() from None
+    async def wait(self, speech: Speech, tell: Callable[[], Awaitable[None]]) -> None:
+        """`tell` is called each second of a wait, which is load that no queue shows."""
+        turn = self.ask(speech)
+        for _ in range(LONGEST_WAIT):
+            if turn.is_set():
+                return
+            await tell()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await turn.wait()
+        if not turn.is_set():
+            raise _refusal()
 
     async def timed(self, speech: Speech, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         async for event in events:

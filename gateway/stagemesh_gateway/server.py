@@ -6,7 +6,8 @@ import socket
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from stagemesh import heap, privacy
+from stagemesh import heap
+from stagemesh.observe import logs, traces
 from stagemesh.settings import Settings
 from stagemesh_gateway.app import create_app
 from stagemesh_gateway.guard import SILENCE
@@ -54,13 +55,14 @@ class _Protocol(HttpToolsProtocol):
 
 
 async def run(settings: Settings) -> None:
+    traces.start("stagemesh gateway")
     heap.keep_small()
     config = uvicorn.Config(
         create_app(await Mesh.open(settings)), settings.host, settings.port, http=_Protocol, ws="none",
-        log_level="warning", access_log=False, timeout_graceful_shutdown=int(settings.gateway_drain),
+        log_config=None, log_level="warning", access_log=False, timeout_graceful_shutdown=int(settings.gateway_drain),
         timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they never race our close
     )  # fmt: skip
-    privacy.guard_logs(settings)
+    logs.guard(settings)
     listener = config.bind_socket()
     # The kernel drops a client that takes nothing for this long. No close from here could get past what is unsent.
     milliseconds = min(2**31 - 1, int(1000 * max(2, settings.request_timeout)))

@@ -1,13 +1,23 @@
-"""The routes that describe the mesh: models, workers and health."""
+"""The routes that describe the mesh: models, workers, load and health."""
 
 from fastapi import Request, Response
+from pydantic import BaseModel
 
 from stagemesh.bus.calls import unreachable
 from stagemesh.bus.registry import unserved
+from stagemesh.errors import RequestError
 from stagemesh.graph import Model
+from stagemesh.observe.metrics import Page
 from stagemesh_gateway.generation import Json
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.replies import json_reply
+
+POLLED_EVERY = 15  # seconds, at most
+
+
+class LoadQuery(BaseModel):
+    model: str
+    stage: str
 
 
 def _connected(request: Request) -> Mesh:
@@ -41,6 +51,22 @@ async def model(request: Request) -> Response:
 
 async def mesh(request: Request) -> Response:
     return json_reply(await _connected(request).client.registry.snapshot())
+
+
+async def load(request: Request) -> Response:
+    """A model is listed by its workers, so one that is not listed yet needs a replica of each stage."""
+    registry = _connected(request).client.registry
+    if not ((name := request.query_params.get("model")) and (stage := request.query_params.get("stage"))):
+        raise RequestError("`model` and `stage` are required.", "stage" if name else "model")
+    model, least = registry.models().get(name), int(registry.awaits(name, stage))
+    if not model or stage not in model.nodes:
+        return json_reply({"load": 1, "listed": False})
+    found = await registry.stage(name, model.fingerprint, stage)
+    return json_reply({"load": max(least, found.seen_every(POLLED_EVERY)), "listed": True})
+
+
+async def metrics(request: Request) -> Response:
+    return Response(Page(await _connected(request).census.take()).text(), media_type="text/plain; version=0.0.4")
 
 
 async def live(request: Request) -> Response:

@@ -6,6 +6,7 @@ A finished job's message is put back with a delay, and so comes round again when
 import asyncio
 import logging
 import secrets
+import sys
 import time
 import uuid
 from contextlib import aclosing
@@ -20,6 +21,7 @@ from stagemesh.client import Call
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Plan
 from stagemesh.messages import Brief, Clip, Params, Progress
+from stagemesh.observe.traces import Span
 from stagemesh.settings import Settings
 from stagemesh_gateway import briefs, budget
 from stagemesh_gateway.mesh import Mesh
@@ -129,6 +131,13 @@ class _Making:
             raise
 
     async def _make(self, model: Model) -> Clip:
+        span = Span("video job", {})
+        try:
+            return await self._follow(model, span)
+        finally:
+            span.end({"stagemesh.video": self._job.id, "stagemesh.model": model.name}, failed=bool(sys.exception()))
+
+    async def _follow(self, model: Model, span: Span) -> Clip:
         job, client, clip = self._job, self._mesh.client, None
         stored = b"".join([piece async for piece in self._mesh.videos.files.read(f"{job.id}.input", 0, job.input_size)])
         plan, brief, _ = await prepare(self._mesh.settings, model, job, msgspec.msgpack.decode(stored))
@@ -140,7 +149,8 @@ class _Making:
                 await client.abandon(attempt.id)
             attempt = Attempt(uuid.uuid4().hex, model.fingerprint, time.time() + self._mesh.settings.video_timeout)
             await self._save(attempt=attempt, status="queued", progress=0)
-        call = Call(model, "video", plan, [(brief, job.seed)], durable=(attempt.id, attempt.deadline))
+        log.info("%s runs as request %s", job.id, attempt.id, extra={"request": attempt.id, "video": job.id})
+        call = Call(model, "video", plan, [(brief, job.seed)], (attempt.id, attempt.deadline), attempt.id, span.context)
         async with aclosing(client.stream(call)) as events:
             async for _, _, chunks in events:
                 for chunk in chunks or ():

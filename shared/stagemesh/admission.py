@@ -66,7 +66,9 @@ class Admission:
             nodes, began = self._model.nodes, time.monotonic()
             with suppress(TimeoutError, nats.errors.Error):
                 async with asyncio.timeout(HOLD):
-                    queues = await asyncio.gather(*(self._registry.queue(self._model, stage) for stage in nodes))
+                    queues = await asyncio.gather(
+                        *(self._registry.queue(self._model.fingerprint, stage) for stage in nodes)
+                    )
                 workers = [one for one in self._registry.present() if one.fingerprint == self._model.fingerprint]
                 coming: dict[str, int] = {}  # what waits at a stage, or at one before it
                 for (stage, node), queue in zip(nodes.items(), queues, strict=True):

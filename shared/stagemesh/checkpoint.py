@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagemesh.errors import SetupError
 
@@ -24,6 +24,11 @@ def read_json(file: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {file}: {error}") from None
     return content
+
+
+class Sizes(NamedTuple):
+    total: int  # bytes
+    missing: int  # from this disk
 
 
 @dataclass(frozen=True)
@@ -71,16 +76,30 @@ class Checkpoint:
                 bars.callback(self.close)
 
         with ExitStack() as bars, self._hub() as (repo, file):
-            wanted, unwanted = [file, f"{file}.json"] if file else FILES + ["*.py"] * code, None
-            if file.endswith(".safetensors"):
-                wanted = [file]
-            elif self._config_path().name == PIPELINE:
-                wanted = [kind for kind in FILES if kind != "*.safetensors"] + [f"{p}/*.safetensors" for p in parts]
-                unwanted = _COPIES
-            folder = snapshot_download(
-                repo, revision=self.revision, allow_patterns=wanted, ignore_patterns=unwanted, tqdm_class=Passing
-            )
-            return Path(folder) / file
+            return Path(snapshot_download(repo, tqdm_class=Passing, **self._selection(file, parts, code))) / file
+
+    def sizes(self) -> Sizes:
+        if self.local:
+            root = Path(self.model)
+            return Sizes(sum(file.stat().st_size for file in (root, *root.rglob("*.safetensors"))), 0)
+        from huggingface_hub import constants, snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        if constants.HF_HUB_OFFLINE:
+            return Checkpoint(str(self.download())).sizes()
+        disable_progress_bars()
+        with self._hub() as (repo, file):
+            files = snapshot_download(repo, dry_run=True, **self._selection(file, ("*",), False))
+        return Sizes(sum(one.file_size for one in files), sum(one.file_size for one in files if one.will_download))
+
+    def _selection(self, file: str, parts: Sequence[str], code: bool) -> dict[str, Any]:
+        wanted, unwanted = [file, f"{file}.json"] if file else FILES + ["*.py"] * code, None
+        if file.endswith(".safetensors"):
+            wanted = [file]
+        elif self._config_path().name == PIPELINE:
+            wanted = [kind for kind in FILES if kind != "*.safetensors"] + [f"{p}/*.safetensors" for p in parts]
+            unwanted = _COPIES
+        return {"revision": self.revision, "allow_patterns": wanted, "ignore_patterns": unwanted}
 
     def _config_path(self) -> Path:
         if self.local:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
+import nats.errors
 from nats.js.errors import APIError
 
 from stagemesh.admission import Admission, Ticket
@@ -23,6 +24,7 @@ from stagemesh.messages import INPUT, Chunk, End, Modality, Request, Task
 
 _QUEUE_FULL = 10077
 CHECK_SECONDS = 4
+REPLACED_SECONDS = 10  # that a request waits for a first replica of a version which another has replaced
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Call:
     choices: Sequence[tuple[Chunk, int]]
     durable: tuple[str, float] | None = None
     """The id and deadline of one request that outlives its reader. Another may take it up; only `abandon` ends it."""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # of the first choice; the others add -1, -2 and so on
+    trace: dict[str, str] = field(default_factory=dict)
     ticket: Ticket = field(default_factory=Ticket)
 
 
@@ -64,9 +68,10 @@ class Client:
         kept, deadline = call.durable or ("", time.time() + self.bus.settings.request_timeout)
         events: asyncio.Queue[Event | Exception] = asyncio.Queue(4)  # a slow client leaves its backlog in the broker
         common = call.model.fingerprint, call.task, call.plan.steps
+        gateway = "" if kept else self.bus.id
         requests = [
-            Request(kept or uuid.uuid4().hex, *common, seed, deadline, bool(kept), "" if kept else self.bus.id)
-            for _, seed in call.choices
+            Request(kept or call.id + f"-{i}" * bool(i), *common, seed, deadline, bool(kept), gateway, call.trace)
+            for i, (_, seed) in enumerate(call.choices)
         ]
         tasks = [asyncio.create_task(self._watch(call, requests, events))]
         tasks += [asyncio.create_task(self._run(call, i, request, events)) for i, request in enumerate(requests)]
@@ -152,23 +157,42 @@ class Client:
             await events.put(error)
 
     async def _check_until_failed(self, call: Call, requests: list[Request]) -> NoReturn:
-        limit, served = self.bus.settings.replica_timeout, time.monotonic()
-        checked = served
+        model, served = call.model, time.monotonic()
+        checked, started = served, served
+        dormant = [stage for stage in unserved(model, self.registry.present(), awake=True) if stage in call.plan.steps]
         while True:
+            if dormant:
+                await self.registry.want(call.id, model, dormant)
             await asyncio.sleep(1)
-            now = time.monotonic()
-            missing = [stage for stage in unserved(call.model, self.registry.present()) if stage in call.plan.steps]
-            if not missing:
+            now, present = time.monotonic(), self.registry.present()
+            absent, inactive = unserved(model, present), unserved(model, present, awake=True)
+            dormant = [stage for stage in inactive if await self._needs(requests, stage, stage in absent)]
+            if not (missing := [stage for stage in dormant if stage in absent]):
                 served = now
-            elif now - served > limit:
+            elif now - served > (limit := self.bus.settings.replica_timeout):
                 raise await self.registry.fault() or RequestError(
                     f"Stage {missing[0]!r} has had no replica for {limit:g} s.", status=503
                 )
+            elif served == started < now - REPLACED_SECONDS and not call.durable and self._is_replaced(model):
+                raise RequestError("The model has been replaced by a newer version. Try again.", status=503)
             if now - checked > CHECK_SECONDS and self.bus.steady_for > CHECK_SECONDS:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(2):
                         await self._check_logs(requests, self.bus.reconnected_at > checked)
                         checked = now
+
+    def _is_replaced(self, model: Model) -> bool:
+        return self.registry.models().get(model.name, model).fingerprint != model.fingerprint
+
+    async def _needs(self, requests: list[Request], stage: str, absent: bool) -> bool:
+        """A stage that has done its part may sleep. It may go too, unless a job of its is left for a successor."""
+        if stage not in requests[0].steps:
+            return False
+        with suppress(TimeoutError, nats.errors.Error):
+            async with asyncio.timeout(1):
+                if all([await Log(self.bus, request, stage).has_ended() for request in requests]):
+                    return absent and any((await self.registry.queue(requests[0].fingerprint, stage)).values())
+        return True
 
     async def _check_logs(self, requests: list[Request], after_outage: bool) -> None:
         """A request that was cancelled in the queue, or that the broker has forgotten, sends no word of it."""

@@ -21,6 +21,16 @@ class StageSpec(Struct, forbid_unknown_fields=True, omit_defaults=True):
     process: str | None = None  # `serve` runs the stages that share this label in one process
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def kind(self) -> str:
+        """The name of its class's entry point."""
+        return f"{self.worker}.{self.cls}"
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether a replica has to be told its number, to find its devices."""
+        return "devices" in self.options
+
 
 class Pipeline(Struct, forbid_unknown_fields=True):
     """A checked DAG, with `stages` in an order in which each follows its inputs."""
@@ -50,6 +60,14 @@ class Pipeline(Struct, forbid_unknown_fields=True):
         for name, stage in self.stages.items():
             if not stage.output and name not in read:
                 raise ValueError(f"stage {name!r} has no `output` and no stage reads it")
+
+    @property
+    def processes(self) -> list[list[str]]:
+        """The stages, grouped as they run."""
+        groups: dict[object, list[str]] = {}
+        for name, stage in self.stages.items():
+            groups.setdefault(stage.process or (name,), []).append(name)
+        return list(groups.values())
 
 
 class Description(Struct, frozen=True):

@@ -18,6 +18,12 @@ def keep_warm() -> None:
         _mallopt(setting, megabytes << 20)
 
 
+def trim() -> None:
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_small() -> None:
     """Call once everything is imported. PyAV's filter graphs hold native buffers in reference cycles, which only
     full collections free. With the modules' objects frozen, those are cheap enough to make often."""

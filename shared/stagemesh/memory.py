@@ -43,7 +43,7 @@ def plan(own: Claim, claims: Sequence[Claim], total: int) -> Budget:
             needs = ", ".join(f"{claim.stage} {claim.least(total) / GB:.1f}" for claim in here)
             raise SetupError(
                 f"device {device} has {USABLE * total / GB:.1f} GiB, and its stages need more ({needs} GiB). "
-                "Move one to another device with its option `device`, or run fewer replicas"
+                "Move one to another device with its option `devices`, or run fewer replicas"
             )
         sharers = sum(claim.weights for claim in here if claim.caches and not claim.fraction)
         cache = spare * own.weights // sharers if own.caches and not own.fraction else 0

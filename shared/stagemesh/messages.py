@@ -118,6 +118,7 @@ class Request(Struct):
     deadline: float  # Unix time
     durable: bool = False  # a stored job, whose logs are kept for longer and apart from the others
     gateway: str = ""  # the process whose death cancels it; none for a durable one
+    trace: dict[str, str] = {}  # W3C's headers, for the gateway's span
 
     def readers_of(self, source: str) -> list[str]:
         return [name for name, step in self.steps.items() if source in step.inputs]

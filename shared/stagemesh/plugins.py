@@ -1,4 +1,4 @@
-"""Entry points: how the core finds the services, and anyone else's stages, without importing them."""
+"""Entry points: how the core finds the services, and anyone else's additions, without importing them."""
 
 from importlib.metadata import entry_points
 from typing import Any

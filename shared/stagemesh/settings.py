@@ -2,6 +2,7 @@
 
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, FilePath
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -18,11 +19,16 @@ class Settings(BaseSettings):
     port: int = Field(8091, ge=1, le=65535)
     api_key: str | None = None
     allow_no_key: bool = False
+    published_host: str | None = None  # where a container's port is published, which then counts instead of `host`
     public_url: str | None = None  # how clients reach the gateway, where its Host header does not say
     allowed_hosts: list[str] = []  # public names by which a gateway with no key may be called
     allowed_origins: list[str] = []  # web pages that may call it
     log_error_text: bool = False
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    probe_port: int | None = Field(None, ge=1, le=65535)  # a worker's
     nats_url: str | None = None
+    nats_token_file: FilePath | None = None
     nats_creds: FilePath | None = None
     nats_ca: FilePath | None = None
     nats_cert: FilePath | None = None
@@ -35,10 +41,13 @@ class Settings(BaseSettings):
     drain_timeout: float | None = Field(None, ge=0)
     stuck_timeout: float = Field(120, gt=0)
     ack_wait: float = Field(2, gt=0)
+    connector: str = "pool"
     shm_mb: int = Field(1024, ge=0)
     log_mb: int = Field(512, ge=8)
     shared_gpu: bool = True
     replica_list: Path | None = None  # set by `serve`
+    requests_per_replica: int = Field(8, ge=1)
+    scale_down_after: float = Field(120, gt=0)
 
     max_waiting: int = Field(32, ge=0)
     pace_speech: bool = True
@@ -57,13 +66,15 @@ class Settings(BaseSettings):
     expected_models: list[str] = []  # the models that /health is about; by default, all
 
     def check_exposure(self) -> None:
+        host = self.published_host or self.host
         try:
-            loopback = self.host == "localhost" or ip_address(self.host).is_loopback
+            loopback = host == "localhost" or ip_address(host.strip("[]")).is_loopback
         except ValueError:
             loopback = False
         if not (loopback or self.api_key or self.allow_no_key):
             raise SetupError(
-                f"anyone who can reach {self.host} could use it. Give --api-key, or set STAGEMESH_ALLOW_NO_KEY=1"
+                f"anyone who can reach {host} could use it. Give --api-key or STAGEMESH_API_KEY, "
+                f"or set STAGEMESH_ALLOW_NO_KEY=1"
             )
 
     @property

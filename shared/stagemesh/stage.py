@@ -13,10 +13,10 @@ from abc import ABC, abstractmethod
 from asyncio import CancelledError
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ from stagemesh.errors import EngineDead, RequestError, SetupError
 from stagemesh.graph import Description, StageSpec
 from stagemesh.memory import Claim
 from stagemesh.messages import Chunk, End, Params, Request, Task
+from stagemesh.observe import profiling
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,6 +35,12 @@ Output = tuple[int, Chunk] | End
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
     """The base of a stage's options, so that an unknown key is an error."""
+
+
+class RuntimeOptions(msgspec.Struct):
+    """What any stage takes, and never sees."""
+
+    sleep_after: Annotated[float, msgspec.Meta(gt=0)] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,9 @@ class Context:
     neighbours: Sequence[tuple[str, StageSpec]] = ()  # the other replicas that may share its accelerator
 
     def options(self, kind: type[T]) -> T:
+        hidden = () if kind is RuntimeOptions else RuntimeOptions.__struct_fields__
         try:
-            return msgspec.convert(self.spec.options, kind, str_keys=True)
+            return msgspec.convert({k: v for k, v in self.spec.options.items() if k not in hidden}, kind, str_keys=True)
         except msgspec.ValidationError as error:
             raise SetupError(f"options of stage {self.name!r}: {error}") from None
 
@@ -104,7 +112,7 @@ class Job:
         if isinstance(error, RequestError):
             self.finish(End.of(error))
         else:
-            log.error("request %s failed", self.id, exc_info=error)
+            log.error("request %s failed", self.id, exc_info=error, extra={"request": self.id})
             self.finish(End("error", f"A stage failed with {type(error).__name__}; see its log for request {self.id}."))
 
     @contextmanager
@@ -161,8 +169,12 @@ class Stage(ABC):
         """How many pages of a key-value cache its jobs hold. This alone is read from another thread."""
         return 0
 
+    def profile(self, folder: Path) -> AbstractContextManager[None]:
+        """Records the steps that run meanwhile, and leaves the result in the folder."""
+        return profiling.record(folder)
+
     def close(self) -> None:  # noqa: B027
-        """Stops any processes that the stage started."""
+        """Stops any processes that the stage started. To sleep, a stage is closed and dropped, and later built anew."""
 
 
 _STARVED = object()

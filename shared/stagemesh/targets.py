@@ -1,19 +1,22 @@
 """Turns the TARGET of a command into a pipeline whose weights are pinned."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import yaml
+from msgspec.structs import replace
 
 from stagemesh import plugins
 from stagemesh.checkpoint import Checkpoint
 from stagemesh.errors import SetupError
-from stagemesh.graph import Pipeline
+from stagemesh.graph import Pipeline, StageSpec
 
 PRESETS = Path(__file__).parent / "presets"
+MAX_REPLICAS = 256
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,14 +78,52 @@ def fingerprint(pipeline: Pipeline) -> str:
     return hashlib.sha256(msgspec.json.encode([pipeline.name, stages])).hexdigest()[:16]
 
 
-def find_stage(pipelines: Sequence[Pipeline], reference: str) -> tuple[Pipeline, str]:
-    """Looks up STAGE or PIPELINE/STAGE."""
-    every = {f"{pipeline.name}/{name}": (pipeline, name) for pipeline in pipelines for name in pipeline.stages}
+def match(stages: Iterable[tuple[str, str]], reference: str) -> tuple[str, str]:
+    """Looks up STAGE or PIPELINE/STAGE among pairs of those names."""
+    every = {"/".join(pair): pair for pair in stages}
     matches = [full for full, (_, name) in every.items() if reference in (full, name)]
     if len(matches) != 1:
         problem = "is ambiguous" if matches else "is not a stage"
-        raise SetupError(f"{reference!r} {problem}; use one of: {', '.join(matches or every)}")
+        raise SetupError(f"{reference!r} {problem}; use one of: {', '.join(matches or every) or '(there are none)'}")
     return every[matches[0]]
+
+
+def find_stage(pipelines: Sequence[Pipeline], reference: str) -> tuple[Pipeline, str]:
+    owner, stage = match(((pipeline.name, name) for pipeline in pipelines for name in pipeline.stages), reference)
+    return next(pipeline for pipeline in pipelines if pipeline.name == owner), stage
+
+
+def resolve_all(names: Sequence[str], revision: str | None, assignments: Sequence[str]) -> list[Pipeline]:
+    pipelines = [resolve(name, revision) for name in names]
+    if len({pipeline.name for pipeline in pipelines}) < len(pipelines):
+        raise SetupError(f"two targets have the same name: {', '.join(pipeline.name for pipeline in pipelines)}")
+    override(pipelines, assignments)
+    return pipelines
+
+
+def count_replicas(pipelines: Sequence[Pipeline], assignments: Sequence[str]) -> dict[tuple[str, str], tuple[int, int]]:
+    """Reads each STAGE=N or STAGE=MIN:MAX. The count of a stage is that of all in its process."""
+    counts: dict[tuple[str, str], tuple[int, int]] = {}
+    for assignment in (piece.strip() for given in assignments for piece in given.split(",")):
+        found = re.fullmatch(r"(.+)=(\d{1,9})(?::(\d{1,9}))?", assignment)
+        if not (found and (least := int(found[2])) <= (most := int(found[3] or least)) <= MAX_REPLICAS):
+            raise SetupError(f"expected STAGE=N or STAGE=MIN:MAX, from 0 to {MAX_REPLICAS}, not {assignment!r}")
+        pipeline, stage = find_stage(pipelines, found[1])
+        (group,) = (group for group in pipeline.processes if stage in group)
+        counts |= {(pipeline.name, name): (least, most) for name in group}
+    return counts
+
+
+def replicas(
+    pipelines: Sequence[Pipeline], counts: Mapping[tuple[str, str], tuple[int, int]]
+) -> list[tuple[str, StageSpec]]:
+    """Every replica that one machine may run at once."""
+    return [
+        (f"{pipeline.name}/{name}", replace(spec, options=spec.options | ({"replica": i} if spec.is_spread else {})))
+        for pipeline in pipelines
+        for name, spec in pipeline.stages.items()
+        for i in range(max(1, *counts.get((pipeline.name, name), (1, 1))))
+    ]
 
 
 def override(pipelines: Sequence[Pipeline], assignments: Sequence[str]) -> None:

@@ -1,16 +1,17 @@
 """What one request measured, and the summary of many."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from rich import print as rich_print
 from rich.table import Table
 
+from stagemesh.playback import Player
+
 BYTES_PER_SECOND = 48000  # OpenAI's PCM: 24 kHz, 16 bits, mono
 AUDIBLE = 328  # -40 dB of full scale
-STALL = 0.02  # a player's own buffer hides a gap shorter than this
 
 
 @dataclass
@@ -23,11 +24,17 @@ class Sample:
     first_audio: float | None = None
     first_audible: float | None = None  # when a player that began with the first chunk would reach a sound
     tokens: int = 0
-    audio_seconds: float = 0
-    underruns: int = 0
     error: str | None = None
-    _dry_at: float = 0
+    _player: Player = field(default_factory=Player)
     _odd_byte: bytes = b""
+
+    @property
+    def audio_seconds(self) -> float:
+        return self._player.seconds
+
+    @property
+    def underruns(self) -> int:
+        return self._player.underruns
 
     def hear(self, pcm: bytes, now: float) -> None:
         pcm = self._odd_byte + pcm
@@ -36,13 +43,9 @@ class Sample:
             return
         if self.first_audio is None:
             self.first_audio = now
-        elif now > self._dry_at + STALL:
-            self.underruns += 1
-        plays_at, seconds = max(now, self._dry_at), samples.nbytes / BYTES_PER_SECOND
+        plays_at = self._player.add(samples.nbytes / BYTES_PER_SECOND, now)
         if self.first_audible is None and (loud := np.abs(samples.astype(np.int32)) >= AUDIBLE).any():
             self.first_audible = plays_at + 2 * int(loud.argmax()) / BYTES_PER_SECOND
-        self._dry_at = plays_at + seconds
-        self.audio_seconds += seconds
 
 
 def summarise(samples: list[Sample]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import re
 import signal
 import ssl
 import time
+import uuid
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -19,11 +20,12 @@ from nats.js.errors import APIError
 from nats.js.kv import KeyValue
 from nats.js.object_store import ObjectStore
 
+from stagemesh import plugins
 from stagemesh.bus import streams
 from stagemesh.bus.calls import cancellable, persist
-from stagemesh.bus.pool import Pool
+from stagemesh.connector import Connector
 from stagemesh.errors import SetupError
-from stagemesh.settings import MB, Settings
+from stagemesh.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,8 @@ def _credentials(settings: Settings, url: str) -> dict[str, Any]:
             options["tls"].load_cert_chain(settings.nats_cert, settings.nats_key)
     except OSError as error:
         raise SetupError(f"cannot load the certificates for NATS: {error}") from None
+    if settings.nats_token_file:
+        options["token"] = settings.nats_token_file.read_text().strip()
     return options | ({"user_credentials": str(settings.nats_creds)} if settings.nats_creds else {})
 
 
@@ -64,8 +68,8 @@ class Bus:
         self.settings = settings
         self.nc = _Client()
         self.js = self.nc.jetstream()
-        self.pool = Pool(self.nc, settings.shm_mb * MB)
-        self.id = self.pool.id
+        self.id = uuid.uuid4().hex
+        self.pool: Connector = plugins.load("connectors", settings.connector)(self)
         self.doubts: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
         """Called when live messages may have been missed."""
         self.reconnected_at = -math.inf

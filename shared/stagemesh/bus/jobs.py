@@ -17,7 +17,6 @@ from stagemesh.bus.streams import JOBS
 from stagemesh.messages import Request
 
 PULL_SECONDS = 1  # under `ack_wait`, so that a frozen worker's open pull is not given its own jobs again
-_payloads: msgspec.msgpack.Decoder[wire.Payload] = msgspec.msgpack.Decoder(wire.Payload)
 
 
 def consumer_name(fingerprint: str, stage: str) -> str:
@@ -36,13 +35,14 @@ class Delivery:
     def __init__(self, message: Msg, queue: "Queue") -> None:
         self.request_id = (message.headers or {}).get("Nats-Msg-Id", "").partition(".")[0]
         self.count, self.sequence = message.metadata.num_delivered, message.metadata.sequence.stream
+        self.queued_at = message.metadata.timestamp.timestamp()
         self.message, self._queue = message, queue
         self.reported = time.monotonic()
         queue.held.add(self)
 
     @property
     def payload(self) -> wire.Payload:
-        return _payloads.decode(self.message.data)
+        return wire.payloads.decode(self.message.data)
 
     @property
     def held(self) -> bool:

@@ -22,8 +22,8 @@ from nats.js.errors import NotFoundError
 from stagemesh.bus import wire
 from stagemesh.bus.calls import FULL, persist, store_full
 from stagemesh.bus.connection import RPC_TIMEOUT, Bus
-from stagemesh.bus.pool import Stale
 from stagemesh.bus.streams import BULK, LOGS, LONG
+from stagemesh.connector import Stale
 from stagemesh.errors import RequestError
 from stagemesh.messages import CHUNK_TYPES, INPUT, Chunk, End, Prompted, Request
 from stagemesh.stage import Output
@@ -101,6 +101,9 @@ class Log:
         """The stream sequence of the last record, or 0."""
         return found[0] if (found := await self._ask_leader(None)) else 0
 
+    async def has_ended(self) -> bool:
+        return bool((found := await self._ask_leader(None)) and _records.decode(found[1]).end)
+
     async def _read_stored(self, sure: bool = False) -> Record | None:
         found = await persist(lambda: self._get(self.sequence))
         if not (found := found or (await self._ask_leader(self.sequence) if sure else None)):
@@ -119,6 +122,7 @@ class Writer(Log):
         super().__init__(bus, request, name)
         self.end: End | None = None
         self.patient = True  # whether it waits for room in a full store
+        self.inline_bytes = self.large_bytes = 0
         self._stored_end: End | None = None
         self._pending: deque[tuple[int, Chunk]] = deque()
         self._appended = self._written = 0
@@ -198,7 +202,9 @@ class Writer(Log):
                 self.append(End("error", f"Stage {self.name!r} emitted something that cannot be sent: {error}"))
                 break
             entries.append(Entry(index, type(chunk).__name__, payload))
-            size += 100 + (len(payload) if isinstance(payload, bytes) else 0)
+            inline, large = (len(payload), 0) if isinstance(payload, bytes) else (0, payload.size)
+            self.inline_bytes, self.large_bytes = self.inline_bytes + inline, self.large_bytes + large
+            size += 100 + inline
         return entries, self._appended - len(self._pending)
 
     async def _publish(self, record: Record) -> None:

@@ -11,19 +11,22 @@ import itertools
 import mmap
 import struct
 import time
-import uuid
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import nats.errors
 import numpy as np
-from msgspec import Struct
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from stagemesh.bus.calls import cancellable
+from stagemesh.connector import Connector, Handle, Stale
+from stagemesh.observe import metrics
+from stagemesh.settings import MB
+
+if TYPE_CHECKING:
+    from stagemesh.bus.connection import Bus
 
 PIECE = 512 << 10
 HEADER = 64  # before the segment (its owner and size) and before each slot (its generation); keeps tensors aligned
@@ -32,27 +35,6 @@ _CREATE, _READ_ONLY, _REMOVE, _FREE_PAGES = 0o1600, 0o10000, 0, 9
 
 _libc = ctypes.CDLL(None)
 _libc.shmat.restype = ctypes.c_ssize_t
-
-
-class Stale(Exception):
-    """The payload is gone: its producer has released it, or does not answer."""
-
-
-class Handle(Struct, array_like=True):
-    owner: str
-    generation: int
-    size: int
-    segment: int | None = None  # None if it spilled into the producer's heap
-    offset: int = 0
-
-
-class Connector(Protocol):
-    """Moves large payloads. Each belongs to a request, and stays unchanged until that request is released."""
-
-    def put(self, request: str, parts: Sequence[memoryview]) -> Handle: ...
-    async def get(self, handle: Handle, copy: bool) -> memoryview: ...
-    def holds(self, request: str) -> bool: ...
-    def release(self, request: str) -> None: ...
 
 
 class Extents:
@@ -100,9 +82,11 @@ def _slot_size(size: int) -> int:
     return HEADER + -(-size // HEADER) * HEADER
 
 
-class Pool:
-    def __init__(self, nc: Client, size: int) -> None:
-        self._nc, self.id = nc, uuid.uuid4().hex
+class Pool(Connector):
+    """A handle has no segment if its payload spilled into the producer's heap."""
+
+    def __init__(self, bus: "Bus") -> None:
+        self._nc, self.id, size = bus.nc, bus.id, bus.settings.shm_mb * MB
         self._generations = itertools.count(1)
         self._live: dict[int, memoryview] = {}
         self._handles: defaultdict[str, list[Handle]] = defaultdict(list)
@@ -188,6 +172,7 @@ class Pool:
                 data[offset : offset + PIECE] = reply.data
 
         await asyncio.gather(*(lane() for _ in range(4)))
+        metrics.PULLED.inc(handle.size)
         return data.toreadonly()
 
     async def _serve_piece(self, message: Msg) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -20,12 +20,14 @@ from stagemesh.bus.jobs import consumer_name
 from stagemesh.bus.streams import JOBS
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Node
+from stagemesh.load import Replica, StageLoad, State
 from stagemesh.messages import FORMAT
 
 log = logging.getLogger(__name__)
 
 MODELS, WORKERS = "sm-models", "sm-workers"
 HEARTBEAT, PRESENCE = 2.0, 8.0
+WANTS, WANTED_FOR = "sm.want", 2.5  # a request says each second which stages it is waiting for
 
 
 class Listing(Struct):
@@ -38,6 +40,7 @@ class Listing(Struct):
     node: Node
     created: float
     format: int = 1  # that of its jobs and logs too
+    connector: str = "pool"
 
 
 class _Versioned(Struct):
@@ -56,9 +59,17 @@ class WorkerInfo(Struct):
     free_slots: dict[str, int] = {}
     cache_pages: int = 0  # these two are what it holds for requests
     pool_bytes: int = 0
+    held: dict[str, int] = {}
+    states: dict[str, State] = {}
+    idle_seconds: dict[str, float] = {}
+
+    def replica(self, stage: str) -> Replica:
+        slots, state = self.slots.get(stage, 1), self.states.get(stage, "awake")
+        active = slots - self.free_slots.get(stage, slots)
+        return Replica(self.id, state, slots, active, self.held.get(stage, 0), self.idle_seconds.get(stage, 0))
 
 
-async def announce(bus: Bus, listings: list[Listing], status: Callable[[], WorkerInfo]) -> None:
+async def announce(bus: Bus, listings: list[Listing], status: Callable[[], WorkerInfo], changed: asyncio.Event) -> None:
     """Publishes a worker's stages, and shows it as present until cancelled."""
     models, workers = await bus.bucket(MODELS), await bus.bucket(WORKERS, PRESENCE)
     key = status().id
@@ -74,9 +85,12 @@ async def announce(bus: Bus, listings: list[Listing], status: Callable[[], Worke
     await bus.keep(publish)
     try:
         while True:
+            changed.clear()
             with suppress(nats.errors.Error):
                 await cancellable(workers.put(key, msgspec.msgpack.encode(status())))
-            await asyncio.sleep(HEARTBEAT)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT):
+                    await changed.wait()
     finally:
         with suppress(nats.errors.Error):
             await subscription.unsubscribe()
@@ -92,6 +106,7 @@ class Registry:
         self._models: list[Model] = []
         self._workers: dict[str, tuple[WorkerInfo, float]] = {}
         self._tasks: list[asyncio.Task[None]] = []
+        self._wants: dict[tuple[str, str], dict[str, float]] = {}  # by fingerprint and stage, when each request asked
         self._on_doubt = self._rewatch
 
     async def start(self) -> None:
@@ -101,15 +116,43 @@ class Registry:
         await asyncio.gather(*(event.wait() for event in self._loaded))
 
     def stop(self) -> None:
+        self._bus.doubts.discard(self._on_doubt)
+        self._cancel()
+
+    def _cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
 
     def _rewatch(self) -> None:
         """A watch dies with a broker restart, and takes many seconds to notice by itself."""
-        self.stop()
+        self._cancel()
         self._loaded = asyncio.Event(), asyncio.Event()
         watches = zip(self._buckets, (self._on_listing, self._on_worker), self._loaded, strict=True)
         self._tasks = [asyncio.create_task(self._watch(*watch)) for watch in watches]
+        self._tasks.append(asyncio.create_task(self._hear_wants()))
+
+    async def _hear_wants(self) -> None:
+        subscription = await self._bus.nc.subscribe(WANTS)
+        try:
+            async for message in subscription.messages:
+                request, fingerprint, *stages = message.data.decode().split()
+                for stage in stages:
+                    self._wanted(fingerprint, stage).pop(request, None)
+                    self._wants[fingerprint, stage][request] = time.monotonic()
+        finally:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    def _wanted(self, fingerprint: str, stage: str) -> dict[str, float]:
+        wants = self._wants.setdefault((fingerprint, stage), {})
+        while wants and wants[oldest := next(iter(wants))] < time.monotonic() - WANTED_FOR:
+            del wants[oldest]
+        return wants
+
+    async def want(self, request: str, model: Model, stages: Iterable[str]) -> None:
+        """Tells sleepers and autoscalers of a request that no queue shows yet, so that its stages start together."""
+        with suppress(nats.errors.Error):
+            await self._bus.nc.publish(WANTS, " ".join([request, model.fingerprint, *stages]).encode())
 
     async def _watch(self, bucket: KeyValue, apply: Callable[[str, bytes | None], None], loaded: asyncio.Event) -> None:
         watcher = await persist(bucket.watchall)
@@ -125,10 +168,13 @@ class Registry:
 
     def _on_listing(self, key: str, value: bytes | None) -> None:
         self._listings.pop(key, None)
+        own = self._bus.settings.connector
         if value and (found := msgspec.msgpack.decode(value, type=_Versioned).format) != FORMAT:
             log.warning("%s is not served: it has the format %d, and this version %d", key, found, FORMAT)
+        elif value and (listing := msgspec.msgpack.decode(value, type=Listing)).connector != own:
+            log.warning("%s is not served: it uses the connector %r, and this process %r", key, listing.connector, own)
         elif value:
-            self._listings[key] = msgspec.msgpack.decode(value, type=Listing)
+            self._listings[key] = listing
         groups: defaultdict[str, dict[str, Listing]] = defaultdict(dict)
         for listing in self._listings.values():
             groups[listing.fingerprint][listing.stage] = listing
@@ -156,7 +202,7 @@ class Registry:
             ranked = sorted(ranked, key=lambda model: (not unserved(model, present), model.created))
         return {model.name: model for model in ranked}
 
-    async def workers(self) -> list[WorkerInfo]:
+    async def workers(self, stage: str | None = None) -> list[WorkerInfo]:
         """The workers that answer now, each with what it is doing at this moment."""
 
         async def ask(info: WorkerInfo) -> WorkerInfo | None:
@@ -166,7 +212,9 @@ class Registry:
                 return None
             return msgspec.msgpack.decode(reply.data, type=WorkerInfo)
 
-        answers = filter(None, await asyncio.gather(*map(ask, self.present())))
+        answers = filter(
+            None, await asyncio.gather(*(ask(one) for one in self.present() if stage in (None, *one.stages)))
+        )
         return sorted(answers, key=lambda info: (info.pipeline, info.stages, info.id))
 
     def starting(self) -> list[str]:
@@ -183,15 +231,36 @@ class Registry:
             return RequestError("The broker cannot be reached, or has stopped storing messages.", status=503)
         return None
 
-    async def queue(self, model: Model, stage: str) -> dict[str, int]:
-        info = await cancellable(self._bus.js.consumer_info(JOBS, consumer_name(model.fingerprint, stage)))
+    async def queue(self, fingerprint: str, stage: str) -> dict[str, int]:
+        info = await cancellable(self._bus.js.consumer_info(JOBS, consumer_name(fingerprint, stage)))
         return {"waiting": info.num_pending or 0, "held": info.num_ack_pending or 0}
+
+    async def stage(
+        self, name: str, fingerprint: str, stage: str, workers: list[WorkerInfo] | None = None
+    ) -> StageLoad:
+        workers = await self.workers(stage) if workers is None else workers
+        members = [one.replica(stage) for one in workers if one.fingerprint == fingerprint and stage in one.stages]
+        queue, wanted = await self.queue(fingerprint, stage), len(self._wanted(fingerprint, stage))
+        return StageLoad(name, stage, queue["waiting"], queue["held"], wanted, members)
+
+    async def stages(self, workers: list[WorkerInfo] | None = None) -> list[StageLoad]:
+        workers, models = workers or await self.workers(), self.models().values()
+        return [await self.stage(one.name, one.fingerprint, stage, workers) for one in models for stage in one.nodes]
+
+    def awaits(self, pipeline: str, stage: str) -> bool:
+        """Whether a model, or a version of it that is starting, cannot be served until this stage has run once."""
+        versions = {one.fingerprint for one in self.present() if one.pipeline == pipeline}
+        return pipeline not in self.models() or any(f"{one}.{stage}" not in self._listings for one in versions)
+
+    async def retire(self, pipeline: str) -> None:
+        for key in [key for key, listing in self._listings.items() if listing.pipeline == pipeline]:
+            await self._buckets[0].delete(key)
 
     async def snapshot(self) -> dict[str, Any]:
         queues = {}
         for model in self.models().values():
             for stage in model.nodes:
-                queues[f"{model.name}/{stage}"] = await self.queue(model, stage)
+                queues[f"{model.name}/{stage}"] = await self.queue(model.fingerprint, stage)
         return {"workers": msgspec.to_builtins(await self.workers()), "queues": queues}
 
 
@@ -199,6 +268,7 @@ def _fresh(seen: float) -> bool:
     return seen > time.monotonic() - PRESENCE
 
 
-def unserved(model: Model, workers: list[WorkerInfo]) -> list[str]:
-    served = {stage for info in workers if info.fingerprint == model.fingerprint for stage in info.stages}
+def unserved(model: Model, workers: list[WorkerInfo], awake: bool = False) -> list[str]:
+    own = [info for info in workers if info.fingerprint == model.fingerprint]
+    served = {name for info in own for name in info.stages if not awake or info.states.get(name, "awake") == "awake"}
     return [stage for stage in model.nodes if stage not in served]

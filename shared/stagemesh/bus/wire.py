@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.msgpack import Ext
 
-from stagemesh.bus.pool import Connector, Handle
+from stagemesh.connector import Connector, Handle
 from stagemesh.messages import Tensor
 
 INLINE_LIMIT = 256 << 10
@@ -26,6 +26,7 @@ _DTYPES = {code: name for name, code in _CODES.items()}
 T = TypeVar("T")
 
 Payload = bytes | Handle
+payloads: msgspec.msgpack.Decoder[Payload] = msgspec.msgpack.Decoder(Payload)
 
 # Inputs are read-only by contract, which torch has no way to say.
 warnings.filterwarnings("ignore", "The given (buffer|NumPy array) is not writable")

@@ -1,10 +1,11 @@
-"""CUDA graphs. What they wrap is ordinary code, which also runs as it is."""
+"""CUDA graphs, and other vendors' like them. What they wrap is ordinary code, which also runs as it is."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from stagemesh import platforms
 
 Step = Callable[..., tuple[Tensor, ...]]
 
@@ -17,16 +18,16 @@ class Recorder:
 
     def __call__(self, step: Step, *examples: Tensor) -> Step:
         """`step` must do the same operations for any inputs of these shapes, and never read a tensor's values."""
-        if not examples[0].is_cuda:
+        if not (platform := platforms.of(examples[0].device)).graph:
             return step
-        buffers = [example.clone() for example in examples]
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # libraries choose their kernels and take their workspaces on a first call
+        buffers, device = [example.clone() for example in examples], platform.module
+        side = device.Stream()
+        side.wait_stream(device.current_stream())
+        with device.stream(side):  # libraries choose their kernels and take their workspaces on a first call
             step(*buffers)
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
+        device.current_stream().wait_stream(side)
+        graph = getattr(device, platform.graph)()
+        with device.graph(graph, self._pool, side, **platform.graph_options):
             results = step(*buffers)
         self._pool = graph.pool()
 

@@ -1,5 +1,6 @@
 """Where a stage computes: its device, type, threads and share of the device's memory."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -8,7 +9,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from stagemesh import memory, plugins
+from stagemesh import memory, platforms, plugins
 from stagemesh.errors import SetupError
 from stagemesh.stage import Context, Options
 from stagemesh.tensors import list_tensors
@@ -17,11 +18,33 @@ Positive = Annotated[int, msgspec.Meta(ge=1)]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
 
-class DeviceOptions(Options):
+class Spread(Options):
+    """`devices` deals the devices out to a stage's replicas in turn, to each as many as it needs."""
+
+    devices: list[int | str] | int | str | None = None  # numbers among the visible ones, or torch's names
+    replica: Annotated[int, msgspec.Meta(ge=0)] = 0  # which one this is; `serve` sets it
+
+    def share(self, width: int, device: str | None) -> list[torch.device]:
+        """This replica's. With no list, it has `device`, or else the first ones."""
+        if self.devices is None:
+            first = find_device(device)
+            return [first] * width if width == 1 or first.type == "cpu" else list(map(find_device, range(width)))
+        listed = self.devices if isinstance(self.devices, list) else str(self.devices).split(",")
+        if device or not listed or len(listed) % width:
+            raise SetupError(f"option `devices` takes the place of `device`, and must list {width} for each replica")
+        start, found = self.replica * width % len(listed), [find_device(name) for name in listed]
+        return found[start : start + width]
+
+
+class DeviceOptions(Spread):
     device: str | None = None
     dtype: DType = "auto"
     threads: Positive | None = None
     slots: Positive = 64
+
+    @property
+    def own_device(self) -> torch.device:
+        return self.share(1, self.device)[0]
 
 
 class Placement(NamedTuple):
@@ -29,12 +52,10 @@ class Placement(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def choose(cls, device: str | None, dtype: DType, stored: torch.dtype) -> "Placement":
-        found = find_device(device)
-        if found.index is not None and found.type != "cpu":
-            torch.accelerator.set_device_index(found)  # for this thread; graphs and Triton go by it
-        auto = torch.float32 if found.type == "cpu" else stored
-        return cls(found, auto if dtype == "auto" else getattr(torch, dtype))
+    def choose(cls, device: torch.device, dtype: DType, stored: torch.dtype) -> "Placement":
+        if device.index is not None and device.type != "cpu":
+            platforms.of(device).module.set_device(device)  # for this thread; graphs and Triton go by it
+        return cls(device, find_dtype(device, dtype, stored))
 
     @property
     def is_cpu(self) -> bool:
@@ -44,15 +65,24 @@ class Placement(NamedTuple):
         return tensor.detach().to(self.device, self.dtype)
 
 
-def find_device(name: str | None) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+def find_dtype(device: torch.device, name: str, stored: torch.dtype) -> torch.dtype:
+    dtype: torch.dtype = platforms.of(device).dtype(stored) if name == "auto" else getattr(torch, name)
+    return dtype
+
+
+def find_device(name: str | int | None) -> torch.device:
+    platform = platforms.current()
+    given = platform.device if name is None else str(name).strip()
+    if given.isdecimal() and platform.device == "cpu":
+        raise SetupError(f"there is no device {given}: torch finds no accelerator. Run `stagemesh doctor`")
     try:
-        device = torch.device(name or accelerator or "cpu")
+        device = torch.device(f"{platform.device}:{given}" if given.isdecimal() else given)
     except RuntimeError as error:
         raise SetupError(f"option `device`: {error}") from None
-    present = accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count()
-    if device.type != "cpu" and not present:
-        raise SetupError(f"option `device`: this machine has no {name}")
+    if device.type != "cpu" and not (device.type == platform.device and (device.index or 0) < platform.count()):
+        shown = platform.visible and os.environ.get(platform.visible)
+        hint = f"; devices count from 0 among those of {platform.visible}={shown}" if shown else ""
+        raise SetupError(f"option `device`: this machine has no {device}{hint}")
     return device
 
 
@@ -75,18 +105,18 @@ def weight_bytes(folder: Path, prefixes: tuple[str, ...], dtype: DType) -> int:
 def claim(
     context: Context, options: DeviceOptions, folder: Path, prefixes: tuple[str, ...], caches: bool
 ) -> memory.Claim | None:
-    if (device := find_device(options.device)).type == "cpu":
+    if (device := options.own_device).type == "cpu":
         return None
     return memory.Claim(context.name, [device.index or 0], weight_bytes(folder, prefixes, options.dtype), caches)
 
 
+def claim_of(context: Context) -> memory.Claim | None:
+    found: memory.Claim | None = plugins.load("stages", context.spec.kind).claim(context)
+    return found
+
+
 def budget(context: Context) -> memory.Budget | None:
     """None for a stage on the CPU, or with its device to itself."""
-
-    def claim_of(stage: Context) -> memory.Claim | None:
-        found: memory.Claim | None = plugins.load("stages", f"{stage.spec.worker}.{stage.spec.cls}").claim(stage)
-        return found
-
     if not context.neighbours or not (own := claim_of(context)):
         return None
     others = [claim_of(Context(name, spec, context.wake, context.cores)) for name, spec in context.neighbours]
@@ -96,4 +126,4 @@ def budget(context: Context) -> memory.Budget | None:
 
 
 def device_memory(index: int) -> int:
-    return int(torch.get_device_module().get_device_properties(index).total_memory)
+    return platforms.current().memory(index)

@@ -17,6 +17,7 @@ from stagemesh.errors import RequestError
 from stagemesh.messages import Chunk, End, Request
 from stagemesh.runtime.host import Host
 from stagemesh.runtime.suspects import Floor, Holders
+from stagemesh.runtime.visit import Visit
 from stagemesh.stage import Job, Output
 
 log = logging.getLogger(__name__)
@@ -156,7 +157,7 @@ class Assignment:
     async def _run_stage(self, stage: str, handover: _Handover | None = None) -> None:
         writer, host = Writer(self._bus, self.request, stage), self._hosts[stage]
         feeds: list[asyncio.Task[None]] = []
-        job = None
+        job = visit = None
         try:
             history = await writer.recover()
             name = f"{self.request.id}.{stage}"
@@ -170,7 +171,8 @@ class Assignment:
             elif self._verdict:
                 raise self._verdict
             else:
-                job = host.admit(self.request, history, self._sink(writer, history), state)
+                visit = Visit(host.meters, self.request, None if handover or self._jobs else self.delivery)
+                job = host.admit(self.request, history, self._sink(writer, history, visit), state)
                 self._jobs[job] = host
                 feeds = [self._group.create_task(self._feed(host, job, source, handover)) for source in job.inputs]
                 if host.stage.saves:
@@ -184,6 +186,8 @@ class Assignment:
         finally:
             for feed in feeds:
                 feed.cancel()
+            if visit:
+                visit.end(writer)
             if job and job in host.sinks:
                 host.end(job, End("cancelled"))
 
@@ -200,7 +204,7 @@ class Assignment:
                 await self._saves.store(name, type(state).__name__, data)
                 took = min(3, time.monotonic() - started)
 
-    def _sink(self, writer: Writer, history: list[Chunk | None]) -> Callable[[Output], None]:
+    def _sink(self, writer: Writer, history: list[Chunk | None], visit: Visit) -> Callable[[Output], None]:
         """The next stages start with the first chunk, or at once on a resume: the dead replica may not have."""
         handovers = self._start_readers(writer, local=False) if history else None
 
@@ -213,6 +217,7 @@ class Assignment:
             for handover in handovers or ():
                 handover.outputs.put_nowait(output)
             writer.append(output)  # last, so that a stage in this process does not wait for the copy into the log
+            visit.saw(output)
 
         return sink
 

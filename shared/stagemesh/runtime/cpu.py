@@ -4,10 +4,10 @@ A pool of compute threads waits at a barrier after every operation, so it crawls
 its cores. Each stage therefore says on a shared board when it is computing, and sizes its pool by how many are.
 """
 
+import math
 import mmap
 import os
 import random
-import socket
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -26,15 +26,25 @@ def spin_briefly() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
+def available() -> int:
+    """A container sees all of its machine's cores, even where it may use the time of only a few."""
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
 class Cores:
     """One stage's place on the board, which holds for each place the time until which its stage is busy."""
 
     def __init__(self, data_dir: Path) -> None:
-        self._total = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._total = available()
         self._board, self._place = np.zeros(PLACES), random.randrange(PLACES)
         with suppress(OSError):  # with nowhere to write, a stage takes itself to be alone
             data_dir.mkdir(0o700, parents=True, exist_ok=True)
-            path = data_dir / f"cores-{socket.gethostname()}"
+            machine = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]  # its containers have it in common
+            path = data_dir / f"cores-{machine}"
             path.touch(0o600)
             with path.open("a+b") as file:
                 file.truncate(self._board.nbytes)

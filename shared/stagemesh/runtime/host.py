@@ -1,18 +1,38 @@
 """Drives one stage on a thread of its own, so that a model never blocks the event loop."""
 
 import asyncio
+import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
+from typing import NoReturn, TypeVar
 
-from stagemesh import plugins
+from stagemesh import heap, platforms, plugins
 from stagemesh.errors import EngineDead, SetupError
 from stagemesh.graph import StageSpec
+from stagemesh.load import State
 from stagemesh.messages import INPUT, Chunk, End, Request, Step
 from stagemesh.runtime.cpu import Cores
-from stagemesh.stage import Context, Job, Output, Stage
+from stagemesh.runtime.visit import Meters
+from stagemesh.stage import Context, GeneratorStage, Job, Output, RuntimeOptions, Stage
+
+T = TypeVar("T")
+
+
+class _Dormant(GeneratorStage):
+    """What is left of a stage that sleeps."""
+
+    def __init__(self, context: Context, stage: Stage) -> None:
+        super().__init__(context)
+        self.description, self.slots, self.saves = stage.description, stage.slots, stage.saves
+
+    def run(self, job: Job, inputs: object) -> NoReturn:
+        raise EngineDead("a stage was given a job in its sleep")
 
 
 class Host:
@@ -20,8 +40,12 @@ class Host:
 
     stage: Stage
 
-    def __init__(self, name: str, spec: StageSpec, cores: Cores, neighbours: Sequence[tuple[str, StageSpec]]) -> None:
-        self.name = name
+    def __init__(
+        self, meters: Meters, spec: StageSpec, cores: Cores, neighbours: Sequence[tuple[str, StageSpec]]
+    ) -> None:
+        self.name, self.meters = meters.stage, meters
+        self.state: State = "awake"
+        self.used_at = time.monotonic()
         self.sinks: dict[Job, Callable[[Output], None]] = {}  # the jobs being computed, and where their output goes
         self.expected: set[str] = set()  # requests that hold a slot while their logs are read
         self.loop = asyncio.get_running_loop()
@@ -37,8 +61,10 @@ class Host:
         self._jobs: set[Job] = set()
         self._ended: list[Job] = []
         self._open, self._cores = True, cores
-        context = Context(name, spec, lambda: self.inbox.put(lambda: None), self._share, neighbours)
-        threading.Thread(target=self._main, args=(context,), name=f"stage-{name}", daemon=True).start()
+        self.guests = 0  # those that keep it awake without a slot
+        self._context = Context(self.name, spec, lambda: self.inbox.put(lambda: None), self._share, neighbours)
+        self.sleep_after = self._context.options(RuntimeOptions).sleep_after
+        threading.Thread(target=self._main, name=f"stage-{self.name}", daemon=True).start()
 
     @property
     def free_slots(self) -> int:
@@ -46,21 +72,61 @@ class Host:
 
     @property
     def has_room(self) -> bool:
-        return self.free_slots > 0
+        return self.state == "awake" and self.free_slots > 0
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.sinks or self.expected or self.guests else time.monotonic() - self.used_at
 
     @property
     def owes(self) -> bool:
         """Whether it has work in hand, rather than waiting for another stage or for a job."""
-        return self.working or 0 in self.unfed.values()
+        return self.state != "waking" and (self.working or 0 in self.unfed.values())
 
-    async def caught_up(self) -> None:
-        """Returns once the thread has ended its step, and taken in everything that it was told before."""
-        seen = asyncio.Event()
-        self.inbox.put(lambda: self.loop.call_soon_threadsafe(seen.set))
-        await seen.wait()
+    async def call(self, function: Callable[[], T]) -> T:
+        """Runs it on the thread, once that has ended its step and taken in everything that it was told before."""
+        future: Future[T] = Future()
 
-    async def room(self) -> None:
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self.inbox.put(run)
+        return await asyncio.wrap_future(future)
+
+    @contextmanager
+    def kept_awake(self) -> Iterator[None]:
+        self.guests += 1
+        try:
+            yield
+        finally:
+            self.guests -= 1
+
+    async def sleep(self, changed: Callable[[], None]) -> int:
+        """Finishes its jobs, and lets go of its model. Returns what the process still has of an accelerator."""
+        self.state = "asleep"
+        self.freed.set()
+        changed()
+        while not self.idle_seconds:
+            await asyncio.sleep(0.02)
+        return await self.call(self._unload)
+
+    async def wake(self, changed: Callable[[], None]) -> None:
+        self.state = "waking"
+        changed()
+        await self.call(self._load)
+        await self.start()
+        self.state = "awake"
+        self.freed.set()
+        changed()
+
+    async def room(self, rouse: Callable[[], None] = lambda: None) -> None:
         while not self.has_room:
+            if self.state == "asleep":
+                rouse()
             self.freed.clear()
             await self.freed.wait()
 
@@ -82,6 +148,7 @@ class Host:
                 pass
             if output.outcome != "done":
                 raise SetupError(f"stage {self.name!r} failed its warm-up: {output.message}")
+        self.used_at = time.monotonic()
 
     def admit(
         self,
@@ -112,6 +179,7 @@ class Host:
         if sink := self.sinks.get(job):
             if isinstance(output, End):
                 del self.sinks[job], self.unfed[job]
+                self.used_at = time.monotonic()
                 self.freed.set()
             sink(output)
 
@@ -134,10 +202,23 @@ class Host:
             self.flush_due = True
             self.loop.call_soon_threadsafe(self._flush)
 
-    def _main(self, context: Context) -> None:
+    def _load(self) -> None:
+        self.stage = plugins.load("stages", self._context.spec.kind)(self._context)
+
+    def _unload(self) -> int:
+        self._drop_ended()
+        self.stage.close()
+        self.stage = _Dormant(self._context, self.stage)
+        heap.trim()
+        if "torch" not in sys.modules:
+            return 0
+        platforms.current().give_back()
+        return platforms.current().reserved()
+
+    def _main(self) -> None:
         outcome = self.loaded
         try:
-            self.stage = plugins.load("stages", f"{context.spec.worker}.{context.spec.cls}")(context)
+            self._load()
             self.loop.call_soon_threadsafe(outcome.set_result, None)
             outcome = self.stopped
             self._serve()
@@ -161,8 +242,11 @@ class Host:
                 self.inbox.get()()
             self._drop_ended()
             try:
+                count, pulse = len(self._jobs), self.pulse
                 busy = self.stage.step()
                 self.pulse += busy
+                if count and self.pulse != pulse:
+                    self.meters.batch.observe(count)
             except EngineDead:
                 raise
             except Exception as error:

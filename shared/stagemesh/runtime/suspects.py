@@ -114,7 +114,7 @@ class Floor:
         while self._turns:
             self._clear()
             await asyncio.sleep(0.001)
-        await asyncio.gather(*(host.caught_up() for host in self.hosts.values()))
+        await asyncio.gather(*(host.call(lambda: None) for host in self.hosts.values() if host.state != "waking"))
 
     async def clear_after(self, seconds: float, advanced: Callable[[], bool]) -> None:
         """The clock runs once the suspect has got further, or while it waits for a job that may be waiting for it."""

@@ -10,21 +10,25 @@ from contextlib import suppress
 
 import msgspec
 
-from stagemesh import heap, privacy, targets
-from stagemesh.bus import jobs, wire
+from stagemesh import heap, targets
+from stagemesh.bus import census, jobs, wire
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import CLOSED, Log
-from stagemesh.bus.pool import Handle, Stale
 from stagemesh.bus.registry import Listing, WorkerInfo, announce
 from stagemesh.bus.saves import Saves
+from stagemesh.connector import Handle, Stale
 from stagemesh.graph import Node, Pipeline, StageSpec
 from stagemesh.messages import FORMAT, Request
+from stagemesh.observe import logs, traces
 from stagemesh.runtime import watchdog
 from stagemesh.runtime.assignment import Assignment
 from stagemesh.runtime.cpu import Cores, spin_briefly
+from stagemesh.runtime.desk import Desk, answer_probes
 from stagemesh.runtime.host import Host
 from stagemesh.runtime.orphans import Orphans
+from stagemesh.runtime.sleeper import Sleeper
 from stagemesh.runtime.suspects import Floor
+from stagemesh.runtime.visit import Meters
 from stagemesh.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,6 +42,11 @@ class Worker:
         self._assignments: dict[asyncio.Task[None], Assignment] = {}
         self._floor, self._saves = Floor(hosts), Saves()
         self._orphans = Orphans(bus, lambda: [one.request for one in self._assignments.values()])
+        self._changed = asyncio.Event()
+        self._sleepers = {
+            name: Sleeper(bus, host, pipeline.name, self._fingerprint, self._changed.set)
+            for name, host in hosts.items()
+        }
 
     def _status(self) -> WorkerInfo:
         hosts = self._hosts
@@ -48,25 +57,34 @@ class Worker:
             free_slots={name: host.free_slots for name, host in hosts.items()},
             cache_pages=sum(host.stage.cache_pages for host in hosts.values()),
             pool_bytes=self._bus.pool.held_bytes,
+            held={name: len(queue.held) for name, queue in self._queues.items()},
+            states={name: host.state for name, host in hosts.items()},
+            idle_seconds={name: round(host.idle_seconds, 1) for name, host in hosts.items()},
         )  # fmt: skip
 
     def _listing(self, name: str) -> Listing:
         spec, stages = self._pipeline.stages[name], list(self._pipeline.stages)
         node = Node(spec.inputs, spec.output, self._hosts[name].stage.description)
-        return Listing(self._pipeline.name, self._fingerprint, stages, name, node, time.time(), FORMAT)
+        connector = self._bus.settings.connector
+        return Listing(self._pipeline.name, self._fingerprint, stages, name, node, time.time(), FORMAT, connector)
 
-    async def serve(self, drain: asyncio.Event, leave: asyncio.Event) -> None:
+    async def serve(self, ready: asyncio.Event, drain: asyncio.Event, leave: asyncio.Event) -> None:
         """Takes jobs until `drain`, then works on those it has until they end or `leave` is set."""
         for queue in self._queues.values():
             await queue.open()
         if any(host.stage.saves for host in self._hosts.values()):
             await self._saves.open(self._bus)
+        await census.take_part(self._bus)
+        listings = list(map(self._listing, self._hosts))
         async with asyncio.TaskGroup() as group:
             upkeep = [group.create_task(queue.keep_up()) for queue in self._queues.values()]
             upkeep.append(group.create_task(watchdog.watch(self._hosts, self._bus.settings.stuck_timeout)))
             upkeep.append(group.create_task(self._orphans.watch()))
             intake = [group.create_task(self._pull(name)) for name in self._hosts]
-            intake.append(group.create_task(announce(self._bus, list(map(self._listing, self._hosts)), self._status)))
+            upkeep += [group.create_task(sleeper.run()) for sleeper in self._sleepers.values()]
+            intake.append(group.create_task(Desk(self._bus, self._hosts, self._sleepers).serve()))
+            intake.append(group.create_task(announce(self._bus, listings, self._status, self._changed)))
+            ready.set()
             await drain.wait()
             for task in intake:
                 task.cancel()
@@ -88,7 +106,8 @@ class Worker:
             await host.room()
             if not (delivery := await self._queues[stage].pull()) or not (request := await self._read(delivery)):
                 continue
-            await host.room()  # a stage in this process may have handed a request over meanwhile
+            # Meanwhile it may have fallen asleep, or a stage in this process may have handed a request over.
+            await host.room(self._sleepers[stage].rouse)
             host.expected.add(request.id)
             assignment = Assignment(self._bus, self._floor, self._saves, delivery, request, stage)
             task = asyncio.create_task(self._work(assignment))
@@ -110,6 +129,7 @@ class Worker:
         return None
 
     async def _work(self, assignment: Assignment) -> None:
+        logs.request_id.set(assignment.request.id)
         try:
             await self._orphans.check(assignment.request)
             await assignment.run()
@@ -122,7 +142,8 @@ def _neighbours(pipeline: Pipeline, stages: list[str], name: str, settings: Sett
     """`serve` lists every replica on the machine. Without it, the stages of one checkpoint are taken to share one."""
     if settings.replica_list:
         replicas = msgspec.json.decode(settings.replica_list.read_bytes(), type=list[tuple[str, StageSpec]])
-        del replicas[[label for label, _ in replicas].index(f"{pipeline.name}/{name}")]
+        own = [i for i, (label, _) in enumerate(replicas) if label == f"{pipeline.name}/{name}"]
+        del replicas[own[pipeline.stages[name].options.get("replica", 0) % len(own)]]
         return replicas
     model = pipeline.stages[name].model
     return [
@@ -134,26 +155,30 @@ def _neighbours(pipeline: Pipeline, stages: list[str], name: str, settings: Sett
 
 async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None:
     heap.keep_warm()
+    traces.start(f"stagemesh {pipeline.name}/{','.join(stages)}")
+    ready, drain, leave = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, os._exit, 0)  # it has no jobs yet, and a container's first process must ask
+    if settings.probe_port:
+        await answer_probes(settings.probe_port, lambda: ready.is_set() and bus.nc.is_connected and not drain.is_set())
     bus = await Bus.connect(settings)
     hosts = {}
     for name in stages:  # one by one: imports and model loaders are not thread-safe
         spec, neighbours = pipeline.stages[name], _neighbours(pipeline, stages, name, settings)
         if any(other.model == spec.model for _, other in neighbours):
             spin_briefly()
-        hosts[name] = Host(name, spec, Cores(settings.data_dir), neighbours)
+        hosts[name] = Host(Meters(pipeline.name, name), spec, Cores(settings.data_dir), neighbours)
         await hosts[name].start()
-    privacy.guard_logs(settings)
-    drain, leave = asyncio.Event(), asyncio.Event()
+    logs.guard(settings)
 
     def interrupt() -> None:
         drain.set()
         leave.set()
 
-    loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, drain.set)
     loop.add_signal_handler(signal.SIGINT, interrupt)
     try:
-        await Worker(bus, pipeline, hosts).serve(drain, leave)
+        await Worker(bus, pipeline, hosts).serve(ready, drain, leave)
     finally:
         for host in hosts.values():
             host.close()

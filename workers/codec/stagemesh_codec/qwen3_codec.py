@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stagemesh.checkpoint import read_json
 from stagemesh.nn.linear import Linear, linear, stored
-from stagemesh.nn.placement import DeviceOptions, Placement, find_device
+from stagemesh.nn.placement import DeviceOptions, Placement
 from stagemesh.nn.weights import Weights
 from stagemesh_codec.causal import Conv, ConvNeXt, Residual, Rows, Seating, Snake, Upsample, WindowedTransformer
 
@@ -48,10 +48,10 @@ def _dequantiser(weights: Weights, groups: int, place: Placement) -> Layer:
 class Qwen3Codec:
     def __init__(self, path: Path, options: DeviceOptions) -> None:
         folder, prefix = locate(path)
-        self.omni, everything = prefix == "code2wav", Weights.open(folder, find_device(options.device))
+        self.omni, everything = prefix == "code2wav", Weights.open(folder, options.own_device)
         config = read_json(folder / "config.json")[f"{prefix}_config"]
         weights, self.groups = everything / prefix, config["num_quantizers"]
-        self.place = place = Placement.choose(options.device, options.dtype, weights["decoder.0.conv.bias"].dtype)
+        self.place = place = Placement.choose(options.own_device, options.dtype, weights["decoder.0.conv.bias"].dtype)
         self.seating = seating = Seating(options.slots, place)
 
         transformer = WindowedTransformer(weights / "pre_transformer", config, LONGEST, seating)

@@ -64,7 +64,7 @@ class Token2Wav(Stage):
         placement.budget(context)
         config, place = (
             AutoConfig.from_pretrained(path, trust_remote_code=False).token2wav_config,
-            Placement.choose(options.device, options.dtype, torch.float32),
+            Placement.choose(options.own_device, options.dtype, torch.float32),
         )
         weights = Weights.open(path, place.device)
         with torch.inference_mode(), no_init_weights():

@@ -16,7 +16,7 @@ import PIL.Image
 import torch
 
 from stagemesh.check import Json, Rendering
-from stagemesh.nn.placement import find_device
+from stagemesh.nn.placement import find_device, find_dtype
 from stagemesh_diffusion.arguments import takes
 from stagemesh_diffusion.catalog import FAMILIES, Family
 from stagemesh_diffusion.clip import ClipWriter
@@ -55,7 +55,7 @@ class Comparison:
         self._name = self._folder.index["_class_name"]
         self._output = output_of(diffusers_class(self._name))
         self._family = Source(path, path.name).family if self._name in FAMILIES else None
-        self._dtype = getattr(torch, dtype.replace("auto", "float32" if self._device.type == "cpu" else "bfloat16"))
+        self._dtype = find_dtype(self._device, dtype, torch.bfloat16)
         self.exact = self._dtype == torch.float32 and self._device.type == "cpu"
         self._cases = dict(self._family_cases(self._family) if self._family else self._any_cases())
 

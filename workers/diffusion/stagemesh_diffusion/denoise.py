@@ -12,7 +12,7 @@ from stagemesh import memory
 from stagemesh.errors import EngineDead
 from stagemesh.graph import Description
 from stagemesh.messages import Chunk, Params
-from stagemesh.nn.placement import budget
+from stagemesh.nn.placement import budget, find_dtype
 from stagemesh.stage import Context, Example, Job, Stage
 from stagemesh_diffusion import arguments, rows, team, tuning
 from stagemesh_diffusion.chunks import Conditioning
@@ -51,16 +51,16 @@ class DenoiseStage(Stage):
         options = self._options = context.options(DenoiseOptions)
         budget(context)
         self._source = source = Source.of(context, TRANSFORMERS)
-        devices = team.devices(options)
+        devices = options.team
         self._denoiser: Denoiser | team.Team
         if len(devices) > 1:
             torch.set_grad_enabled(False)
-            on_cpu, self._denoiser = devices[0] == "cpu", team.Team(context, source, options)
+            self._denoiser = team.Team(context, source, options)
         else:
             place = tuning.placement(options, devices[0])
-            on_cpu, self._denoiser = place.is_cpu, Denoiser(source, options, place)
+            self._denoiser = Denoiser(source, options, place)
             tuning.share_cores(context, options, place, *self._denoiser.models.values())
-        self._dtype = getattr(torch, options.dtype.replace("auto", "float32" if on_cpu else "bfloat16"))
+        self._dtype, on_cpu = find_dtype(devices[0], options.dtype, torch.bfloat16), devices[0].type == "cpu"
         # Past these a device is fully used, and a larger batch only makes each step longer.
         self._most_tokens = (options.batch_tokens or (2048 if on_cpu else 16384)) * options.guidance_parallel
         self._runs: dict[Job, Run] = {}
@@ -73,9 +73,9 @@ class DenoiseStage(Stage):
     @classmethod
     def claim(cls, context: Context) -> memory.Claim | None:
         options = context.options(DenoiseOptions)
-        devices = team.devices(options)
-        found = tuning.claim(context, replace(options, device=devices[0]), TRANSFORMERS, 2)
-        return found and found._replace(devices=[torch.device(name).index or 0 for name in devices])
+        devices = options.team
+        found = tuning.claim(context, replace(options, device=str(devices[0]), devices=None), TRANSFORMERS, 2)
+        return found and found._replace(devices=[device.index or 0 for device in devices])
 
     def example(self) -> Example:
         canvas = self._source.family.full_canvas()

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+import torch
 from diffusers import CacheMixin
 from diffusers.hooks import FirstBlockCacheConfig, apply_first_block_cache
 from diffusers.hooks._helpers import TransformerBlockRegistry
@@ -27,7 +28,11 @@ class DenoiseOptions(tuning.LinearOptions):
     step_cache: Annotated[float, msgspec.Meta(gt=0)] | None = None
     context_parallel: Positive = 1
     guidance_parallel: Literal[1, 2] = 1
-    devices: list[str] | None = None
+
+    @property
+    def team(self) -> list[torch.device]:
+        """A device for each process."""
+        return self.share(self.context_parallel * self.guidance_parallel, self.device)
 
 
 class Batch(NamedTuple):

@@ -10,6 +10,7 @@ from diffusers.models._modeling_parallel import ContextParallelInput, ContextPar
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
+from stagemesh import platforms
 from stagemesh.nn.placement import Placement
 
 
@@ -35,7 +36,7 @@ def _gather(module: Any, inputs: Any, output: Tensor) -> Tensor:
 
 def split(models: list[Any], place: Placement, meeting: str, rank: int, width: int) -> None:
     """`enable_parallelism` would choose the device itself, and cannot choose a CPU."""
-    own = "" if place.is_cpu else f",{place.device.type}:{dist.get_default_backend_for_device(place.device)}"
+    own = "" if place.is_cpu else f",{place.device.type}:{platforms.of(place.device).collectives}"
     dist.init_process_group(f"cpu:gloo{own}", init_method=f"file://{meeting}", rank=rank, world_size=width)
     config = ParallelConfig(ContextParallelConfig(ulysses_degree=width, ulysses_anything=True))
     mesh = init_device_mesh(place.device.type, (1, width), mesh_dim_names=("ring", "ulysses"))

@@ -17,24 +17,14 @@ import msgspec
 import torch
 from torch import Tensor
 
+from stagemesh import platforms
 from stagemesh.errors import EngineDead, RequestError, SetupError
 from stagemesh.graph import StageSpec
 from stagemesh.messages import End, Lora
-from stagemesh.nn.placement import find_device
 from stagemesh.stage import Context
 from stagemesh_diffusion import rows, splitting, tuning
 from stagemesh_diffusion.denoiser import Batch, DenoiseOptions, Denoiser
 from stagemesh_diffusion.source import TRANSFORMERS, Source
-
-
-def devices(options: DenoiseOptions) -> list[str]:
-    count, kind = options.context_parallel * options.guidance_parallel, find_device(options.device).type
-    if options.devices is not None and (len(options.devices) != count or options.device):
-        raise SetupError(f"option `devices` takes the place of `device`, and must list {count}, one for each process")
-    if count == 1:
-        return [str(find_device(options.devices[0] if options.devices else options.device))]
-    names = options.devices or [kind if kind == "cpu" else f"{kind}:{i}" for i in range(count)]
-    return [str(find_device(name)) for name in names]
 
 
 def _send(pipe: Connection, message: Any) -> None:
@@ -53,12 +43,12 @@ class Team:
         outline = next(source.outlines[part] for part in TRANSFORMERS if part in source.outlines)
         if options.context_parallel > 1 and not splitting.plan(outline)[0]:
             raise SetupError(f"option `context_parallel`: diffusers cannot split {type(outline).__name__}")
-        self._spec, self._devices, self._width = context.spec, devices(options), options.context_parallel
+        self._spec, self._devices, self._width = context.spec, options.team, options.context_parallel
         self._members: dict[Connection, subprocess.Popen[bytes]] = {}
         self._start()
 
     def _start(self) -> None:
-        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+        loopback = {one.loopback: "lo" for one in (platforms.CPU, platforms.of(self._devices[0])) if one.loopback}
         threads = str(max(1, torch.get_num_threads() // len(self._devices)))
         self._meeting = tempfile.TemporaryDirectory()
         for i, device in enumerate(self._devices):
@@ -70,7 +60,12 @@ class Team:
                 )  # fmt: skip
             _send(
                 ours,
-                [msgspec.to_builtins(self._spec), device, f"{self._meeting.name}/{i // self._width}", i % self._width],
+                [
+                    msgspec.to_builtins(self._spec),
+                    str(device),
+                    f"{self._meeting.name}/{i // self._width}",
+                    i % self._width,
+                ],
             )
         try:
             self._gather(list(self._members))
@@ -133,7 +128,7 @@ class Team:
 def _join(spec: Any, device: str, meeting: str, rank: int) -> Denoiser:
     context = Context("denoise", msgspec.convert(spec, StageSpec), lambda: None, lambda: 1)
     options = context.options(DenoiseOptions)
-    place, width = tuning.placement(options, device), options.context_parallel
+    place, width = tuning.placement(options, torch.device(device)), options.context_parallel
     denoiser = Denoiser(Source.of(context, TRANSFORMERS), options, place)
     if width > 1:
         splitting.split(list(denoiser.models.values()), place, meeting, rank, width)

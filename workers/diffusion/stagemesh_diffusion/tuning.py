@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stagemesh import memory
+from stagemesh import memory, platforms
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.nn.linear import pack_linears
-from stagemesh.nn.placement import DeviceOptions, Placement, find_device, thread_sharer
+from stagemesh.nn.placement import DeviceOptions, Placement, thread_sharer
 from stagemesh.stage import Context
 from stagemesh_diffusion.source import Folder
 
@@ -33,10 +33,10 @@ class LinearOptions(ModelOptions):
     quantize: Literal["int8", "int8-dynamic", "fp8", "fp8-dynamic"] | None = None
 
 
-def placement(options: ModelOptions, device: str | None = None) -> Placement:
+def placement(options: ModelOptions, device: torch.device | None = None) -> Placement:
     """Several of these checkpoints are stored in float32, though their makers run them in bfloat16."""
     torch.set_grad_enabled(False)
-    place = Placement.choose(device or options.device, options.dtype, torch.bfloat16)
+    place = Placement.choose(device or options.own_device, options.dtype, torch.bfloat16)
     if options.offload and place.is_cpu:
         raise SetupError("option `offload` moves weights off an accelerator, and this stage runs on the CPU")
     return place
@@ -44,7 +44,7 @@ def placement(options: ModelOptions, device: str | None = None) -> Placement:
 
 def claim(context: Context, options: ModelOptions, parts: Sequence[str], gigabytes: int) -> memory.Claim | None:
     """`gigabytes` is an estimate of the activations."""
-    if (device := find_device(options.device)).type == "cpu":
+    if (device := options.own_device).type == "cpu":
         return None
     width = 1 if isinstance(options, LinearOptions) and options.quantize else 4 if options.dtype == "float32" else 2
     weights = 0 if options.offload else Folder(context.model_path(parts)).count(parts) * width
@@ -109,15 +109,16 @@ def _quantize(model: nn.Module, scheme: str, place: Placement) -> None:
         """The layers at either end are small and the most sensitive."""
         return isinstance(module, nn.Linear) and "lora_" not in name and any(map(str.isdigit, name.split(".")))
 
-    if scheme == "fp8-dynamic" and (place.device.type != "cuda" or torch.cuda.get_device_capability() < (8, 9)):
+    if scheme == "fp8-dynamic" and (
+        platforms.of(place.device) is not platforms.CUDA or torch.cuda.get_device_capability() < (8, 9)
+    ):
         raise SetupError("option `quantize`: fp8-dynamic needs an NVIDIA GPU of compute capability 8.9 or more")
     quantization.quantize_(model, getattr(quantization, _QUANTISERS[scheme])(), in_block)
 
 
 def give_back(place: Placement) -> None:
-    """torch keeps freed memory for its own process. After a large request, the other stages on the device need it."""
-    if not place.is_cpu and torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated() > 4 * memory.GB:
-        torch.accelerator.empty_cache()
+    """After a large request, the other stages on the device need its memory."""
+    platforms.of(place.device).give_back(above=4 * memory.GB)
 
 
 def moved(tree: T, device: torch.device | str) -> T:

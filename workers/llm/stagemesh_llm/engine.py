@@ -4,19 +4,23 @@ Templates, text, stop strings and resuming are the stages' business, so that the
 """
 
 import importlib.util
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
+from stagemesh import platforms
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.memory import Claim
 from stagemesh.messages import Params, Prompted, Tensor, ToolCall
 from stagemesh.nn import placement
-from stagemesh.nn.placement import DeviceOptions, DType, Positive
+from stagemesh.nn.placement import DeviceOptions, DType, Positive, Spread
+from stagemesh.observe import profiling
 from stagemesh.stage import Context, Job, Options, Stage
 
 
@@ -27,7 +31,7 @@ class NativeOptions(Options):
     prefill_tokens: Positive | None = None
 
 
-class EngineOptions(Options):
+class EngineOptions(Spread):
     engine: Literal["auto", "native", "vllm"] = "auto"
     dtype: DType = "auto"
     slots: Positive = 64
@@ -36,6 +40,13 @@ class EngineOptions(Options):
     vllm: dict[str, Any] | None = None  # AsyncEngineArgs
     lora: str | None = None
     tool_parser: str | None = None
+
+    @property
+    def own_devices(self) -> list[torch.device]:
+        width = math.prod((self.vllm or {}).get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data"))
+        if self.devices is None and width > 1:  # vLLM may spread them over several machines
+            width = min(width, max(1, platforms.current().count()))
+        return self.share(width, self.native.device if self.native else None)
 
 
 @dataclass(eq=False)
@@ -119,6 +130,9 @@ class Engine(ABC):
         """In use. vLLM keeps its own count."""
         return 0
 
+    def profile(self, folder: Path) -> AbstractContextManager[None]:
+        return profiling.record(folder)
+
     def close(self) -> None:  # noqa: B027
         pass
 
@@ -136,7 +150,7 @@ class Engine(ABC):
 def _engine_name(options: EngineOptions) -> str:
     if options.engine != "auto":
         return options.engine
-    return "vllm" if importlib.util.find_spec("vllm") and torch.accelerator.is_available() else "native"
+    return "vllm" if importlib.util.find_spec("vllm") and platforms.current().device != "cpu" else "native"
 
 
 def _load(path: Path, options: EngineOptions, context: Context) -> Engine:
@@ -162,14 +176,16 @@ class EngineStage(Stage):
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
         options = context.options(cls.OPTIONS)
-        vllm, device = options.vllm or {}, (options.native or NativeOptions()).device
-        claim = placement.claim(context, DeviceOptions(device, options.dtype), context.model_path(), cls.WEIGHTS, True)
+        vllm, devices = options.vllm or {}, options.own_devices
+        first = DeviceOptions(device=str(devices[0]), dtype=options.dtype)
+        claim = placement.claim(context, first, context.model_path(), cls.WEIGHTS, True)
         if not claim or _engine_name(options) == "native":
             return claim
         count = vllm.get("tensor_parallel_size", 1) * vllm.get("pipeline_parallel_size", 1)
         weights = claim.weights // count // (2 if vllm.get("quantization") else 1)
-        devices = range(count * vllm.get("data_parallel_size", 1))
-        return Claim(context.name, devices, weights, fraction=vllm.get("gpu_memory_utilization"))
+        return Claim(
+            context.name, [one.index or 0 for one in devices], weights, fraction=vllm.get("gpu_memory_utilization")
+        )
 
     def __init__(self, context: Context, options: EngineOptions) -> None:
         self.path, self.slots = context.model_path(code=options.trust_remote_code), options.slots
@@ -181,6 +197,9 @@ class EngineStage(Stage):
 
     def step(self) -> bool:
         return self.engine.step()
+
+    def profile(self, folder: Path) -> AbstractContextManager[None]:
+        return self.engine.profile(folder)
 
     def close(self) -> None:
         self.engine.close()

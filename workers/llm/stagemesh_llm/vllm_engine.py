@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+import shutil
+import tempfile
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from stagemesh import platforms
 from stagemesh.checkpoint import Checkpoint
 from stagemesh.errors import EngineDead, RequestError, SetupError
 from stagemesh.memory import Budget
@@ -44,12 +48,22 @@ _PASSED_ON = (
 )
 
 
-def engine_args(path: Path, options: EngineOptions, budget: Budget | None = None) -> Any:
+def engine_args(path: Path, options: EngineOptions, budget: Budget | None = None, traces: str = "") -> Any:
     given, planned = options.vllm or {}, dict[str, Any]()
     if budget and budget.cache:
         # With its cache's size given, vLLM does not measure free memory, which the other stages are changing.
-        share = budget.total / device_memory(0)
+        share = budget.total / device_memory(options.own_devices[0].index or 0)
         planned = {"gpu_memory_utilization": share, "kv_cache_memory_bytes": budget.cache, "max_model_len": -1}
+    if options.devices is not None:
+        if (devices := options.own_devices)[0].type != platforms.current().device:
+            raise SetupError(f"option `devices`: vLLM cannot run on {devices[0]} here; set `engine` to native")
+        if devices[0].type != "cpu":
+            planned["device_ids"] = [device.index or 0 for device in devices]
+    if traces:  # until it is started, it costs a few sums in each step
+        planned["profiler_config"] = {
+            "profiler": "torch", "torch_profiler_dir": traces, "ignore_frontend": True,
+            "torch_profiler_with_stack": False, "torch_profiler_dump_cuda_time_total": False,
+        }  # fmt: skip
     if (path / RECIPES).exists():
         planned["load_format"] = "dummy"
     arguments = {
@@ -73,7 +87,9 @@ class VllmEngine(Engine):
     takes_raw_media = True
 
     def __init__(self, path: Path, options: EngineOptions, wake: Callable[[], None], budget: Budget | None) -> None:
-        arguments, self._wake, self._parser = engine_args(path, options, budget), wake, options.tool_parser
+        self._traces = tempfile.TemporaryDirectory(prefix="stagemesh-")
+        arguments = engine_args(path, options, budget, self._traces.name)
+        self._wake, self._parser = wake, options.tool_parser
         self._lora = options.lora and LoRARequest("stage", 1, str(Checkpoint(options.lora).download()))
         self._running: dict[Sequence, Future[None]] = {}
         self._events: deque[tuple[Sequence, Token | Exception]] = deque()
@@ -91,6 +107,16 @@ class VllmEngine(Engine):
 
     def close(self) -> None:
         self._llm.shutdown()
+        self._loop.call_soon_threadsafe(self._loop.call_later, 1, self._loop.stop)  # once its tasks have unwound
+        self._traces.cleanup()
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        asyncio.run_coroutine_threadsafe(self._llm.start_profile(), self._loop).result()
+        yield
+        asyncio.run_coroutine_threadsafe(self._llm.stop_profile(), self._loop).result()
+        for file in Path(self._traces.name).iterdir():
+            shutil.move(file, folder)
 
     def structure(self, params: Params, template: str) -> Structure | None:
         if not params.tools and not params.response_format:

@@ -9,7 +9,7 @@ import transformers
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.memory import Budget
 from stagemesh.nn.decoder import Shape
-from stagemesh.nn.placement import Placement, find_device, thread_sharer
+from stagemesh.nn.placement import Placement, thread_sharer
 from stagemesh_llm.engine import Engine, EngineOptions, NativeOptions, Sequence
 from stagemesh_llm.native import causal, omni
 from stagemesh_llm.native.attention import cache_size
@@ -21,7 +21,7 @@ from stagemesh_llm.native.whisper import Whisper
 
 def _load(path: Path, options: EngineOptions, native: NativeOptions, budget: Budget | None) -> tuple[Model, int]:
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=options.trust_remote_code)
-    place = Placement.choose(native.device, options.dtype, config.dtype or torch.float32)
+    place = Placement.choose(options.own_devices[0], options.dtype, config.dtype or torch.float32)
 
     def size(shape: Shape) -> int:
         return cache_size(shape, place, options.slots, native.cache_mb, budget)
@@ -64,7 +64,7 @@ class NativeEngine(Engine):
         with torch.inference_mode():
             self._model, self.vocab_size = _load(path, options, native, budget)
         self.context_length = min(self._model.context_length, self._model.pages * PAGE)
-        prefill = native.prefill_tokens or (256 if find_device(native.device).type == "cpu" else 4096)
+        prefill = native.prefill_tokens or (256 if options.own_devices[0].type == "cpu" else 4096)
         self._scheduler = Scheduler[Running](self._model.pages, prefill)
         self._slots: dict[Sequence, Running] = {}
 

@@ -38,7 +38,7 @@ def qwen3_talker(
 ) -> Talker:
     """Qwen3-TTS and Qwen3-Omni differ here only in their decoder's layers."""
     table, text = weights["model.codec_embedding.weight"], config.get("text_config", config)
-    place = Placement.choose(options.device, options.dtype, table.dtype)
+    place = Placement.choose(options.own_device, options.dtype, table.dtype)
     predictor = Predictor(weights / "code_predictor", config["code_predictor_config"], place(table), place)
     return Talker(
         place, text, Decoder(weights / "model", text, place, (*HEAD_NORMS, *parts), bool(options.graphs)),

@@ -174,7 +174,7 @@ class Qwen25OmniTalker(_OmniTalker):
             path, "talker_", temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_new_tokens=4096
         )
         table, narrow = weights["talker.model.embed_tokens.weight"], weights / "talker.thinker_to_talker_proj"
-        place = Placement.choose(options.device, options.dtype, table.dtype)
+        place = Placement.choose(options.own_device, options.dtype, table.dtype)
         ends = [own["tts_codec_pad_token_id"], own["tts_codec_end_token_id"]]
         project = linear(narrow["weight"], narrow["bias"], place)
         talker = Talker(

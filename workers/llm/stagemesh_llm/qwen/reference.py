@@ -147,7 +147,7 @@ def main(path: str, folder: str, dtype_name: str) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     dtype = getattr(torch, dtype_name.replace("auto", "float32" if device == "cpu" else "bfloat16"))
     is_tts = json.loads(Path(path, "config.json").read_bytes())["model_type"] == "qwen3_tts"
     run, end = (qwen3_tts if is_tts else omni)(path, device, dtype)

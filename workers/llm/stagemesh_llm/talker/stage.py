@@ -11,6 +11,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from stagemesh import platforms
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.memory import Claim
 from stagemesh.messages import Chunk, Codes, Cutoff, Params, Usage
@@ -61,8 +62,8 @@ class TalkerStage(Stage):
 
     def __init__(self, context: Context) -> None:
         options, path, budget = context.options(TalkerOptions), context.model_path(), placement.budget(context)
-        device = placement.find_device(options.device)
-        options.graphs = device.type == "cuda" and not torch.version.hip if options.graphs is None else options.graphs
+        device = options.own_device
+        options.graphs = platforms.of(device).graphs_by_default if options.graphs is None else options.graphs
         with torch.inference_mode():
             self.talker = talker = self.load(path, Weights.open(path, device), options)
             size = cache_size(talker.decoder.shape, talker.place, options.slots, options.cache_mb, budget)
