@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+import sleep
 from common import STAGEMESH, serve, show
 from stagemesh.bench import load, report, workload
 
@@ -38,6 +39,7 @@ def dummy(family, folder, *options):
 
 
 def checks(folder, families):
+    yield "doctor finds no fault", subprocess.run([*STAGEMESH, "doctor"]).returncode
     command = [sys.executable, "-m", "pytest", "-q", str(TESTS / "test_talker.py"), "-k", "graph"]
     yield "The talker's graphs equal its plain step", subprocess.run(command).returncode
     for family in families:
@@ -97,6 +99,10 @@ def main():
                 continue
             rows = list(timings(Path(folder), family, args.size, args.most_streams))
         show(["Model", "Streams", "Audio s/s", "First audio, s", "Real-time factor", "Underruns"], rows)
+    if args.only != "checks" and "qwen3-tts" in args.families:
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint = dummy("qwen3-tts", Path(folder), "--size", args.size, "--no-weights")
+            show(sleep.COLUMNS, [sleep.measure(checkpoint, "speech", {"max_new_tokens": 12})])
     sys.exit(any(failed for _, failed in failures))
 
 

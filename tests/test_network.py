@@ -44,7 +44,13 @@ def test_speech_has_no_underrun_with_5_ms_between_the_services(tmp_path, family,
             lambda: (done := subprocess.run([*curl, f"{url}/health"], capture_output=True)).returncode == 0 and done
         )
         assert float(probe.stdout) > 0.01
-        bench = [f"--task={kind}", f"--url={url}/v1", "--requests=12", f"--concurrency={streams}", f"--json={tmp_path}/result"]
+        bench = [
+            f"--task={kind}",
+            f"--url={url}/v1",
+            "--requests=12",
+            f"--concurrency={streams}",
+            f"--json={tmp_path}/result",
+        ]
         subprocess.run([*client, *cluster.command, "bench", *bench, f"--extra={json.dumps(fields)}"], check=True)
     summary = json.loads((tmp_path / "result").read_text())
     assert (summary["completed"], summary["underruns"]) == (12, 0) and summary["audio_seconds_per_s"]

@@ -1,6 +1,7 @@
 """The gateway's process: its socket, and the limits on a connection that come before any request."""
 
 import asyncio
+import logging
 import socket
 
 import uvicorn
@@ -12,6 +13,8 @@ from stagemesh.settings import Settings
 from stagemesh_gateway.app import create_app
 from stagemesh_gateway.guard import SILENCE
 from stagemesh_gateway.mesh import Mesh
+
+log = logging.getLogger(__name__)
 
 MAX_HEAD = 64 << 10
 
@@ -67,4 +70,6 @@ async def run(settings: Settings) -> None:
     # The kernel drops a client that takes nothing for this long. No close from here could get past what is unsent.
     milliseconds = min(2**31 - 1, int(1000 * max(2, settings.request_timeout)))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    if not settings.replica_list:  # `serve` tells of it itself
+        log.info("listening on %s; /health answers 200 once every stage is ready", settings.url)
     await uvicorn.Server(config).serve([listener])

@@ -163,12 +163,15 @@ async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None
         await answer_probes(settings.probe_port, lambda: ready.is_set() and bus.nc.is_connected and not drain.is_set())
     bus = await Bus.connect(settings)
     hosts = {}
+    tell = log.debug if settings.replica_list else log.info  # `serve` does that itself
     for name in stages:  # one by one: imports and model loaders are not thread-safe
         spec, neighbours = pipeline.stages[name], _neighbours(pipeline, stages, name, settings)
         if any(other.model == spec.model for _, other in neighbours):
             spin_briefly()
+        tell("loading %s/%s", pipeline.name, name)
         hosts[name] = Host(Meters(pipeline.name, name), spec, Cores(settings.data_dir), neighbours)
         await hosts[name].start()
+    tell("ready for jobs")
     logs.guard(settings)
 
     def interrupt() -> None:
