@@ -34,7 +34,7 @@ def configure(clone, file="compose.yaml", **variables):
 
 @pytest.mark.parametrize("family", [None, "qwen3-omni", "qwen3-tts", "z-image", "wan2.2"])
 def test_each_compose_file_has_a_service_for_each_stage_and_publishes_only_the_gateway(clone, dummy, family):
-    services = configure(clone, f"compose/{family}.yaml" if family else "compose.yaml")["services"]
+    services = configure(clone, f"compose/gpu/{family}.yaml" if family else "compose.yaml")["services"]
     stages = list(targets.resolve(str(dummy(family)) if family else "demo").stages)
     assert set(services) == {"nats", "memory", "gateway", *stages} == {"gateway", *services["gateway"]["depends_on"]}
     assert [(name, port["host_ip"]) for name, one in services.items() for port in one.get("ports", ())] == [
@@ -47,7 +47,7 @@ def test_each_compose_file_has_a_service_for_each_stage_and_publishes_only_the_g
         assert ("nvidia" in str(services[name].get("deploy"))) == bool(family)
 
 
-@pytest.mark.parametrize("file", ["compose.yaml", "compose/z-image.yaml"])
+@pytest.mark.parametrize("file", ["compose.yaml", "compose/gpu/z-image.yaml"])
 def test_a_gateway_that_is_published_widely_needs_a_key(clone, cluster, file):
     (clone / ".env").write_text("STAGEMESH_HOST=0.0.0.0\r\nSTAGEMESH_PORT=9000\r\nSTAGEMESH_LOG_FORMAT=json\r\n")
     gateway = configure(clone, file)["services"]["gateway"]

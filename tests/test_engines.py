@@ -204,7 +204,7 @@ class TestText:
         until(text.idle, 30)
 
     def test_a_restarted_worker_resumes_sampling_penalties_and_grammar(self, text):
-        base = {"temperature": 1, "seed": 3, "max_tokens": 30 if text.engine == "vllm" else 400, "stream": True}
+        base = {"temperature": 1, "seed": 3, "max_tokens": 16 if text.engine == "vllm" else 400, "stream": True}
         requests = [base | {"extra_body": {"ignore_eos": True}, "frequency_penalty": penalty} for penalty in (0, 1.5)]
         if text.engine == "vllm":
             schema = {"type": "array", "items": CITY, "minItems": 9}
@@ -302,11 +302,20 @@ def test_engine_arguments_reach_vllm(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_vllm_leaves_nothing_behind(tmp_path, number):
+def test_vllm_leaves_nothing_behind_even_after_a_profile_and_a_sleep(tmp_path, number):
+    def everyone():
+        return psutil.Process(mesh.process.pid).children(recursive=True)
+
     files = set(os.listdir("/dev/shm"))
     with Cluster(tmp_path, **VLLM_ENV) as cluster:
         mesh = cluster.serve(write_pipeline(tmp_path, "m", llm=stage("chat", SMOLLM, "vllm", max_model_len=256)))
-        family = psutil.Process(mesh.process.pid).children(recursive=True)
+        if number == signal.SIGINT:
+            before = chat(mesh, max_tokens=1).choices[0].message.content
+            assert "pt.trace.json" in cluster.run("profile", "llm", "--seconds=0.1").stdout
+            (core,) = (one for one in everyone() if "EngineCore" in " ".join(one.cmdline()))
+            assert cluster.run("sleep", "llm").returncode == 0 and not alive(core)
+            assert chat(mesh, max_tokens=1).choices[0].message.content == before
+        family = everyone()
         mesh.process.send_signal(number)
         until(lambda: not any(map(alive, family)), 30)
     assert set(os.listdir("/dev/shm")) <= files

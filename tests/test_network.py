@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.timed, pytest.mark.skipif(os.geteuid() != 0, reason="n
         (None, "voice", {"max_tokens": 60}, 1),
         (None, "speech", {}, 2),
         ("qwen3-tts", "speech", {"max_new_tokens": 100}, 2),
-        ("qwen3-omni", "voice", {"max_tokens": 30, "max_new_tokens": 100}, 1),
+        ("qwen3-omni", "voice", {"max_tokens": 30, "stage_params": {"talker": {"max_new_tokens": 100}}}, 1),
     ],
 )
 def test_speech_has_no_underrun_with_5_ms_between_the_services(tmp_path, family, kind, fields, streams):

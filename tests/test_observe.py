@@ -66,6 +66,7 @@ def test_any_gateway_gives_the_metrics_of_the_whole_mesh(cluster):
     assert len(drawn) > 15 and drawn <= set(re.findall(r"^stagemesh_\w+", page, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_depth_batch_size_and_large_payloads(cluster, elsewhere):
     cluster.broker()
     gateway = cluster.gateway()
@@ -123,6 +124,7 @@ def test_a_trace_and_the_logs_follow_a_request_and_hold_nothing_of_it(cluster, c
     assert error["request"] == failed.headers["x-request-id"] and "diary" not in str([lines, collector])
 
 
+@pytest.mark.slow
 def test_a_profile_shows_what_a_stage_does_and_disturbs_no_request(cluster):
     cluster.broker()
     start(cluster, gateway := cluster.gateway(), chain(cluster), "words", "upper,tone")

@@ -1,6 +1,7 @@
 """Replicas that follow the load, and stages that sleep."""
 
 import math
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -107,6 +108,7 @@ def test_the_load_that_an_outside_autoscaler_sees(cluster):
     until(lambda: not gateway.client.models.list().data)
 
 
+@pytest.mark.slow
 def test_an_idle_stage_sleeps_and_only_those_that_a_request_needs_wake(cluster):
     mesh = cluster.serve(chain(cluster), "--set=tone.sleep_after=0.3", "--replicas=words=2", "--set=words.slots=1")
     until(lambda: states(mesh, "tone") == ["asleep"] and len(mesh.workers("words")) == 2)
@@ -117,6 +119,22 @@ def test_an_idle_stage_sleeps_and_only_those_that_a_request_needs_wake(cluster):
     with endless(mesh):
         speak_through(mesh, lambda: None, 20)  # the first is full, so the second wakes
     assert cluster.run("wake", "upper").returncode == 0
+
+
+@pytest.mark.slow
+def test_a_broker_that_comes_back_empty_strands_neither_a_sleeper_nor_a_stage_at_zero(cluster):
+    broker, file = cluster.broker(), chain(cluster)
+    _, last = start(cluster, gateway := cluster.gateway(), file, "words,upper", "tone")
+    cluster.run("sleep", "words", "upper")
+    for process in (last, broker):
+        process.terminate()
+        process.wait()
+    shutil.rmtree(cluster.folder / "broker/store/jetstream")
+    cluster.broker()
+    until(lambda: gateway.request("/v1/mesh/load?model=chain&stage=tone")[1].get("load"))
+    cluster.worker(file, "tone")
+    until(gateway.answers)
+    speak_through(gateway, lambda: None, 20)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from asyncio import CancelledError
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
@@ -169,9 +169,8 @@ class Stage(ABC):
         """How many pages of a key-value cache its jobs hold. This alone is read from another thread."""
         return 0
 
-    def profile(self, folder: Path) -> AbstractContextManager[None]:
-        """Records the steps that run meanwhile, and leaves the result in the folder."""
-        return profiling.record(folder)
+    def profile(self) -> profiling.Recording:
+        return profiling.record()
 
     def close(self) -> None:  # noqa: B027
         """Stops any processes that the stage started. To sleep, a stage is closed and dropped, and later built anew."""

@@ -12,6 +12,7 @@ import msgspec
 import nats.errors
 from msgspec import Struct
 from nats.aio.msg import Msg
+from nats.js.errors import NotFoundError
 from nats.js.kv import KeyValue
 
 from stagemesh.bus.calls import cancellable, is_full, persist, store_full
@@ -102,6 +103,7 @@ class Registry:
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
+        self._buckets: list[KeyValue] = []
         self._listings: dict[str, Listing] = {}
         self._models: list[Model] = []
         self._workers: dict[str, tuple[WorkerInfo, float]] = {}
@@ -109,8 +111,13 @@ class Registry:
         self._wants: dict[tuple[str, str], dict[str, float]] = {}  # by fingerprint and stage, when each request asked
         self._on_doubt = self._rewatch
 
+    async def open(self) -> None:
+        self._buckets = self._buckets or [await self._bus.bucket(MODELS), await self._bus.bucket(WORKERS, PRESENCE)]
+
     async def start(self) -> None:
-        self._buckets = await self._bus.bucket(MODELS), await self._bus.bucket(WORKERS, PRESENCE)
+        """It may be started again after `stop`."""
+        await self.open()
+        self._loaded = asyncio.Event(), asyncio.Event()
         self._bus.doubts.add(self._on_doubt)
         self._rewatch()
         await asyncio.gather(*(event.wait() for event in self._loaded))
@@ -126,7 +133,6 @@ class Registry:
     def _rewatch(self) -> None:
         """A watch dies with a broker restart, and takes many seconds to notice by itself."""
         self._cancel()
-        self._loaded = asyncio.Event(), asyncio.Event()
         watches = zip(self._buckets, (self._on_listing, self._on_worker), self._loaded, strict=True)
         self._tasks = [asyncio.create_task(self._watch(*watch)) for watch in watches]
         self._tasks.append(asyncio.create_task(self._hear_wants()))
@@ -240,7 +246,10 @@ class Registry:
     ) -> StageLoad:
         workers = await self.workers(stage) if workers is None else workers
         members = [one.replica(stage) for one in workers if one.fingerprint == fingerprint and stage in one.stages]
-        queue, wanted = await self.queue(fingerprint, stage), len(self._wanted(fingerprint, stage))
+        try:
+            queue, wanted = await self.queue(fingerprint, stage), len(self._wanted(fingerprint, stage))
+        except NotFoundError:  # the broker has come back empty, and only a replica can make the queue again
+            queue, wanted = {"waiting": 0, "held": 0}, int(not members)
         return StageLoad(name, stage, queue["waiting"], queue["held"], wanted, members)
 
     async def stages(self, workers: list[WorkerInfo] | None = None) -> list[StageLoad]:

@@ -59,9 +59,10 @@ class Desk:
         async with self._profiling:
             with tempfile.TemporaryDirectory() as folder, host.kept_awake():
                 recording = ExitStack()
-                await host.call(lambda: recording.enter_context(host.stage.profile(Path(folder))))
+                save = await host.call(lambda: recording.enter_context(host.stage.profile()))
                 await asyncio.sleep(seconds)
                 await host.call(recording.close)
+                await asyncio.to_thread(save, Path(folder))
                 return Outcome(files={file.name: file.read_bytes() for file in Path(folder).iterdir()})
 
 

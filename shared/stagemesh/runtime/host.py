@@ -5,9 +5,9 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn, TypeVar
@@ -61,6 +61,7 @@ class Host:
         self._jobs: set[Job] = set()
         self._ended: list[Job] = []
         self._open, self._cores = True, cores
+        self.paused = False
         self.guests = 0  # those that keep it awake without a slot
         self._context = Context(self.name, spec, lambda: self.inbox.put(lambda: None), self._share, neighbours)
         self.sleep_after = self._context.options(RuntimeOptions).sleep_after
@@ -81,7 +82,7 @@ class Host:
     @property
     def owes(self) -> bool:
         """Whether it has work in hand, rather than waiting for another stage or for a job."""
-        return self.state != "waking" and (self.working or 0 in self.unfed.values())
+        return self.state != "waking" and not self.paused and (self.working or 0 in self.unfed.values())
 
     async def call(self, function: Callable[[], T]) -> T:
         """Runs it on the thread, once that has ended its step and taken in everything that it was told before."""
@@ -96,6 +97,19 @@ class Host:
 
         self.inbox.put(run)
         return await asyncio.wrap_future(future)
+
+    @asynccontextmanager
+    async def pause(self) -> AsyncIterator[None]:
+        """Holds its thread between two steps."""
+        held, released = asyncio.Event(), threading.Event()
+        self.inbox.put(lambda: (self.loop.call_soon_threadsafe(held.set), released.wait()))
+        try:
+            await held.wait()
+            self.paused = True
+            yield
+        finally:
+            self.paused = False
+            released.set()
 
     @contextmanager
     def kept_awake(self) -> Iterator[None]:
@@ -114,11 +128,12 @@ class Host:
             await asyncio.sleep(0.02)
         return await self.call(self._unload)
 
-    async def wake(self, changed: Callable[[], None]) -> None:
+    async def wake(self, changed: Callable[[], None], alone: AbstractAsyncContextManager[None]) -> None:
         self.state = "waking"
         changed()
-        await self.call(self._load)
-        await self.start()
+        async with alone:
+            await self.call(self._load)
+            await self.start()
         self.state = "awake"
         self.freed.set()
         changed()

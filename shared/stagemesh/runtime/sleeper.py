@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import nats.errors
 
@@ -18,13 +18,29 @@ log = logging.getLogger(__name__)
 LOOK = 0.25  # seconds
 
 
+class Loading:
+    """Loaders change what a whole process shares, such as torch's default type, so nothing else computes meanwhile."""
+
+    def __init__(self, hosts: Iterable[Host]) -> None:
+        self._hosts, self._turn = list(hosts), asyncio.Lock()
+
+    @asynccontextmanager
+    async def alone(self, host: Host) -> AsyncIterator[None]:
+        async with self._turn, AsyncExitStack() as others:
+            for other in self._hosts:
+                if other is not host:
+                    await others.enter_async_context(other.pause())
+            yield
+
+
 class Sleeper:
     """A sleeper pulls no jobs, so one that is awake and has room always gets them first."""
 
-    def __init__(self, bus: Bus, host: Host, pipeline: str, fingerprint: str, changed: Callable[[], None]) -> None:
-        self._bus, self._host, self._names, self._changed = bus, host, (pipeline, fingerprint, host.name), changed
+    def __init__(self, bus: Bus, host: Host, fingerprint: str, loading: Loading, changed: Callable[[], None]) -> None:
+        self._bus, self._host, self._loading, self._changed = bus, host, loading, changed
+        self._names = host.meters.model, fingerprint, host.name
         self._tired, self._roused, self._moving = asyncio.Event(), asyncio.Event(), asyncio.Lock()
-        self._naps = 0
+        self._registry, self._naps = Registry(bus), 0
 
     def rouse(self) -> None:
         self._roused.set()
@@ -46,6 +62,7 @@ class Sleeper:
 
     async def run(self) -> None:
         host = self._host
+        await self._registry.open()
         while True:
             while not self._tired.is_set() and (left := (host.sleep_after or math.inf) - host.idle_seconds) > 0:
                 with suppress(TimeoutError):
@@ -56,14 +73,14 @@ class Sleeper:
                 self._roused.clear()
                 self._naps += 1
                 kept = await host.sleep(self._changed)
-            log.info("stage %s is asleep; its process holds %d MB of the accelerator", host.name, kept >> 20)
+            log.info("stage %s is asleep%s", host.name, f"; its process still has {kept >> 20} MB" * bool(kept))
             await self._until_needed()
             started = time.monotonic()
-            await host.wake(self._changed)
+            await host.wake(self._changed, self._loading.alone(host))
             log.info("stage %s is awake after %.1f s", host.name, time.monotonic() - started)
 
     async def _until_needed(self) -> None:
-        registry = Registry(self._bus)
+        registry = self._registry
         try:
             await registry.start()
             while not self._roused.is_set():

@@ -26,7 +26,7 @@ from stagemesh.runtime.cpu import Cores, spin_briefly
 from stagemesh.runtime.desk import Desk, answer_probes
 from stagemesh.runtime.host import Host
 from stagemesh.runtime.orphans import Orphans
-from stagemesh.runtime.sleeper import Sleeper
+from stagemesh.runtime.sleeper import Loading, Sleeper
 from stagemesh.runtime.suspects import Floor
 from stagemesh.runtime.visit import Meters
 from stagemesh.settings import Settings
@@ -42,10 +42,9 @@ class Worker:
         self._assignments: dict[asyncio.Task[None], Assignment] = {}
         self._floor, self._saves = Floor(hosts), Saves()
         self._orphans = Orphans(bus, lambda: [one.request for one in self._assignments.values()])
-        self._changed = asyncio.Event()
+        self._changed, loading = asyncio.Event(), Loading(hosts.values())
         self._sleepers = {
-            name: Sleeper(bus, host, pipeline.name, self._fingerprint, self._changed.set)
-            for name, host in hosts.items()
+            name: Sleeper(bus, host, self._fingerprint, loading, self._changed.set) for name, host in hosts.items()
         }
 
     def _status(self) -> WorkerInfo:

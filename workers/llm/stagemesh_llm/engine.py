@@ -7,7 +7,6 @@ import importlib.util
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -130,8 +129,8 @@ class Engine(ABC):
         """In use. vLLM keeps its own count."""
         return 0
 
-    def profile(self, folder: Path) -> AbstractContextManager[None]:
-        return profiling.record(folder)
+    def profile(self) -> profiling.Recording:
+        return profiling.record()
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -198,8 +197,8 @@ class EngineStage(Stage):
     def step(self) -> bool:
         return self.engine.step()
 
-    def profile(self, folder: Path) -> AbstractContextManager[None]:
-        return self.engine.profile(folder)
+    def profile(self) -> profiling.Recording:
+        return self.engine.profile()
 
     def close(self) -> None:
         self.engine.close()

@@ -31,6 +31,7 @@ from stagemesh.errors import EngineDead, RequestError, SetupError
 from stagemesh.memory import Budget
 from stagemesh.messages import Params
 from stagemesh.nn.placement import device_memory
+from stagemesh.observe.profiling import Save
 from stagemesh.tensors import RECIPES
 from stagemesh_llm import vllm_thinker
 from stagemesh_llm.engine import Engine, EngineOptions, Sequence, Structure, Token
@@ -111,12 +112,10 @@ class VllmEngine(Engine):
         self._traces.cleanup()
 
     @contextmanager
-    def profile(self, folder: Path) -> Iterator[None]:
+    def profile(self) -> Iterator[Save]:
         asyncio.run_coroutine_threadsafe(self._llm.start_profile(), self._loop).result()
-        yield
+        yield lambda folder: [shutil.move(file, folder) for file in Path(self._traces.name).iterdir()]
         asyncio.run_coroutine_threadsafe(self._llm.stop_profile(), self._loop).result()
-        for file in Path(self._traces.name).iterdir():
-            shutil.move(file, folder)
 
     def structure(self, params: Params, template: str) -> Structure | None:
         if not params.tools and not params.response_format:
