@@ -124,6 +124,7 @@ class Registry:
 
     def stop(self) -> None:
         self._bus.doubts.discard(self._on_doubt)
+        self._wants.clear()
         self._cancel()
 
     def _cancel(self) -> None:
