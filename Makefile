@@ -5,7 +5,7 @@ UV := .tools/bin/uv
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CONTAINERS := .tools/containers
-export PATH := $(PATH):/usr/sbin:$(CURDIR)/.tools/deploy/bin
+export PATH := $(CURDIR)/.tools/deploy/bin:$(PATH):/usr/sbin
 
 .PHONY: run test quick chaos containers gpu lint lock nats deploy-tools
 

@@ -14,6 +14,7 @@ from nats.js.kv import KeyValue
 from nats.js.object_store import ObjectStore
 from starlette.requests import Request
 
+from stagemesh.bus import wants
 from stagemesh.bus.calls import ride_out
 from stagemesh.bus.census import Census, take_part
 from stagemesh.bus.connection import Bus
@@ -106,7 +107,7 @@ class Mesh:
             Speech(live),
         )
         cleanup.callback(pace.leave, speech)
-        await pace.wait(speech, partial(self.client.registry.want, call.id, model, plan.steps))
+        await pace.wait(speech, partial(wants.tell, self.client.bus, call.id, model.fingerprint, plan.steps))
         await self.client.admit(call)
         return exchange.measured(call, pace.timed(speech, events), live)
 

@@ -13,7 +13,7 @@ import nats.errors
 from nats.js.errors import APIError
 
 from stagemesh.admission import Admission, Ticket
-from stagemesh.bus import jobs, logs, wire
+from stagemesh.bus import jobs, logs, wants, wire
 from stagemesh.bus.calls import is_full, persist, store_full
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import CLOSED, Log, Reader, Writer
@@ -162,7 +162,7 @@ class Client:
         dormant = [stage for stage in unserved(model, self.registry.present(), awake=True) if stage in call.plan.steps]
         while True:
             if dormant:
-                await self.registry.want(call.id, model, dormant)
+                await wants.tell(self.bus, call.id, model.fingerprint, dormant)
             await asyncio.sleep(1)
             now, present = time.monotonic(), self.registry.present()
             absent, inactive = unserved(model, present), unserved(model, present, awake=True)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from stagemesh.bus.calls import cancellable, is_full, persist, store_full
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.jobs import consumer_name
 from stagemesh.bus.streams import JOBS
+from stagemesh.bus.wants import Wants
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model, Node
 from stagemesh.load import Replica, StageLoad, State
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 
 MODELS, WORKERS = "sm-models", "sm-workers"
 HEARTBEAT, PRESENCE = 2.0, 8.0
-WANTS, WANTED_FOR = "sm.want", 2.5  # a request says each second which stages it is waiting for
 
 
 class Listing(Struct):
@@ -108,7 +108,7 @@ class Registry:
         self._models: list[Model] = []
         self._workers: dict[str, tuple[WorkerInfo, float]] = {}
         self._tasks: list[asyncio.Task[None]] = []
-        self._wants: dict[tuple[str, str], dict[str, float]] = {}  # by fingerprint and stage, when each request asked
+        self._wants = Wants()
         self._on_doubt = self._rewatch
 
     async def open(self) -> None:
@@ -124,7 +124,6 @@ class Registry:
 
     def stop(self) -> None:
         self._bus.doubts.discard(self._on_doubt)
-        self._wants.clear()
         self._cancel()
 
     def _cancel(self) -> None:
@@ -136,30 +135,7 @@ class Registry:
         self._cancel()
         watches = zip(self._buckets, (self._on_listing, self._on_worker), self._loaded, strict=True)
         self._tasks = [asyncio.create_task(self._watch(*watch)) for watch in watches]
-        self._tasks.append(asyncio.create_task(self._hear_wants()))
-
-    async def _hear_wants(self) -> None:
-        subscription = await self._bus.nc.subscribe(WANTS)
-        try:
-            async for message in subscription.messages:
-                request, fingerprint, *stages = message.data.decode().split()
-                for stage in stages:
-                    self._wanted(fingerprint, stage).pop(request, None)
-                    self._wants[fingerprint, stage][request] = time.monotonic()
-        finally:
-            with suppress(nats.errors.Error):
-                await subscription.unsubscribe()
-
-    def _wanted(self, fingerprint: str, stage: str) -> dict[str, float]:
-        wants = self._wants.setdefault((fingerprint, stage), {})
-        while wants and wants[oldest := next(iter(wants))] < time.monotonic() - WANTED_FOR:
-            del wants[oldest]
-        return wants
-
-    async def want(self, request: str, model: Model, stages: Iterable[str]) -> None:
-        """Tells sleepers and autoscalers of a request that no queue shows yet, so that its stages start together."""
-        with suppress(nats.errors.Error):
-            await self._bus.nc.publish(WANTS, " ".join([request, model.fingerprint, *stages]).encode())
+        self._tasks.append(asyncio.create_task(self._wants.listen(self._bus)))
 
     async def _watch(self, bucket: KeyValue, apply: Callable[[str, bytes | None], None], loaded: asyncio.Event) -> None:
         watcher = await persist(bucket.watchall)
@@ -219,9 +195,8 @@ class Registry:
                 return None
             return msgspec.msgpack.decode(reply.data, type=WorkerInfo)
 
-        answers = filter(
-            None, await asyncio.gather(*(ask(one) for one in self.present() if stage in (None, *one.stages)))
-        )
+        asked = [one for one in self.present() if stage in (None, *one.stages)]
+        answers = filter(None, await asyncio.gather(*map(ask, asked)))
         return sorted(answers, key=lambda info: (info.pipeline, info.stages, info.id))
 
     def starting(self) -> list[str]:
@@ -248,7 +223,7 @@ class Registry:
         workers = await self.workers(stage) if workers is None else workers
         members = [one.replica(stage) for one in workers if one.fingerprint == fingerprint and stage in one.stages]
         try:
-            queue, wanted = await self.queue(fingerprint, stage), len(self._wanted(fingerprint, stage))
+            queue, wanted = await self.queue(fingerprint, stage), self._wants.count(fingerprint, stage)
         except NotFoundError:  # the broker has come back empty, and only a replica can make the queue again
             queue, wanted = {"waiting": 0, "held": 0}, int(not members)
         return StageLoad(name, stage, queue["waiting"], queue["held"], wanted, members)
