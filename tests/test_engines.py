@@ -204,7 +204,7 @@ class TestText:
         until(text.idle, 30)
 
     def test_a_restarted_worker_resumes_sampling_penalties_and_grammar(self, text):
-        base = {"temperature": 1, "seed": 3, "max_tokens": 16 if text.engine == "vllm" else 400, "stream": True}
+        base = {"temperature": 1, "seed": 3, "max_tokens": 30 if text.engine == "vllm" else 400, "stream": True}
         requests = [base | {"extra_body": {"ignore_eos": True}, "frequency_penalty": penalty} for penalty in (0, 1.5)]
         if text.engine == "vllm":
             schema = {"type": "array", "items": CITY, "minItems": 9}

@@ -67,11 +67,27 @@ def cpu_fused_moe(out, x, gate_up, down, gate_up_bias, down_bias, weights, chose
     out.copy_(torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, down[chosen], weights.to(x.dtype)))
 
 
+class InOneBlock:
+    """Runs vLLM's sampling kernel once for each row: Triton's interpreter is as slow for a block of any size."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        def launch(*arguments, BLOCK_SIZE, **keywords):
+            arguments[2].fill_(-torch.inf)  # each block's maximum; those that do not run must not win
+            self.kernel[grid[0], 1](*arguments, BLOCK_SIZE=BLOCK_SIZE << (grid[1] - 1).bit_length(), **keywords)
+
+        return launch
+
+
 def register():
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
         return
     from vllm import _cpu_ops
+    from vllm.v1.worker.gpu.sample import gumbel
 
+    gumbel._gumbel_sample_kernel = InOneBlock(gumbel._gumbel_sample_kernel)
     for op in (cpu_attn_get_scheduler_metadata, cpu_attn_reshape_and_cache, cpu_attention_with_kv_cache):
         setattr(_cpu_ops, op.__name__, op)
     torch.ops._C.init_cpu_memory_env = lambda *_: None
