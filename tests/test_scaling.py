@@ -98,7 +98,7 @@ def test_the_load_that_an_outside_autoscaler_sees(cluster):
         until(lambda: load("words"))
         newer = {"words": toy("words"), "upper": toy("upper", ["words"], "text"), "tone": toy("tone", output="audio")}
         workers = start(cluster, gateway, file := write_pipeline(cluster.folder, "chain", **newer), "words,upper")
-        assert load("tone") == 1  # no request needs it, but the new version is not whole without it
+        until(lambda: load("tone") == 1)  # no request needs it, but the new version is not whole without it
         workers += start(cluster, gateway, file, "tone")
         with pytest.raises(openai.InternalServerError, match="replaced"):
             stranded.result()
