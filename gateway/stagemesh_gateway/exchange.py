@@ -45,7 +45,7 @@ class Exchange:
         now, chunks, before = time.monotonic(), event[2], player.underruns
         if chunks is None and player.seconds:
             metrics.REAL_TIME.labels(*labels).observe((now - self.began) / player.seconds)
-        if seconds := sum(one.samples.shape[-1] / one.rate for one in chunks or () if isinstance(one, Audio)):
+        if seconds := sum(one.seconds for one in chunks or () if isinstance(one, Audio)):
             if not player.seconds:
                 metrics.FIRST_AUDIO.labels(*labels).observe(now - self.began)
                 self.span.event("first audio")

@@ -98,18 +98,20 @@ class Mesh:
         call = Call(model, task, plan, choices, id=exchange.id, trace=exchange.span.context)
         cleanup = request.scope["cleanup"]
         await cleanup.enter_async_context(aclosing(events := self.client.stream(call)))
-        if not (self.settings.pace_speech and "audio" in plan.outputs and task != "sound"):
-            await self.client.admit(call)
-            return exchange.measured(call, events, live)
-        replicas = sum(one.fingerprint == model.fingerprint for one in self.client.registry.present())
-        pace, speech = (
-            self.paces.setdefault((model.fingerprint, replicas), Pace(self.settings.max_waiting)),
-            Speech(live),
-        )
-        cleanup.callback(pace.leave, speech)
-        await pace.wait(speech, partial(wants.tell, self.client.bus, call.id, model.fingerprint, plan.steps))
+        paced: AsyncIterator[Event] = events
+        if self.settings.pace_speech and "audio" in plan.outputs and task != "sound":
+            pace, speech = self._pace(model), Speech(live)
+            cleanup.callback(pace.leave, speech)
+            await pace.wait(speech, partial(wants.tell, self.client.bus, call.id, model.fingerprint, plan.steps))
+            paced = pace.timed(speech, events)
         await self.client.admit(call)
-        return exchange.measured(call, pace.timed(speech, events), live)
+        return exchange.measured(call, paced, live)
+
+    def _pace(self, model: Model) -> Pace:
+        replicas = sum(one.fingerprint == model.fingerprint for one in self.client.registry.present())
+        if (key := (model.fingerprint, replicas)) not in self.paces:
+            self.paces[key] = Pace(self.settings.max_waiting)
+        return self.paces[key]
 
     async def remember(self, audio_id: str, transcript: str) -> int:
         """Returns when the id expires."""

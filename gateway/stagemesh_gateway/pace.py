@@ -76,7 +76,7 @@ class Pace:
         async for event in events:
             sounds = [chunk for chunk in event[2] or () if isinstance(chunk, Audio)]
             if (sounds or event[1:] == ("audio", None)) and not event[0] and speech in self._running:
-                self.heard(speech, sum(one.samples.shape[-1] / one.rate for one in sounds), last=not sounds)
+                self.heard(speech, sum(one.seconds for one in sounds), last=not sounds)
                 if not sounds:  # its request may go on, with an image
                     self.leave(speech)
             stall = asyncio.get_running_loop().call_later(STALL, self.leave, speech)

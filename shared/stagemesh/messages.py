@@ -34,6 +34,10 @@ class Audio(Chunk):
     samples: Tensor  # float32 [n], or from a model of music and sound, [channels, n]
     rate: int
 
+    @property
+    def seconds(self) -> float:
+        return int(self.samples.shape[-1]) / self.rate
+
 
 class Lora(Struct, frozen=True):
     name: str

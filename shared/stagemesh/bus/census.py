@@ -32,7 +32,7 @@ class Census:
         self._answered: set[str] = set()  # last time. Gateways are known in no other way
 
     async def take(self) -> list[Family]:
-        counted, stages = await asyncio.gather(self._ask_processes(), self._registry.stages())
+        counted, stages = await asyncio.gather(self.ask_processes(), self._registry.stages())
         named = [({"model": one.model, "stage": one.stage}, one) for one in stages]
         states = [(labels | {"state": state}, n) for labels, one in named for state, n in one.replicas.items()]
         gauges = {
@@ -50,7 +50,7 @@ class Census:
             ),
         ]
 
-    async def _ask_processes(self) -> list[Family]:
+    async def ask_processes(self) -> list[Family]:
         nc, answers = self._bus.nc, dict[str, list[Family]]()
         expected, complete = self._answered | {one.id for one in self._registry.present()}, asyncio.Event()
 

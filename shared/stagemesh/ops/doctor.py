@@ -93,7 +93,7 @@ def _own_broker(settings: Settings) -> Iterator[Finding]:
         yield Finding("nats-server is not on PATH", _GET_NATS)
     else:
         yield _nats_version(subprocess.run([program, "--version"], capture_output=True, text=True).stdout, program)
-    nearest = next(path for path in (settings.data_dir, *settings.data_dir.absolute().parents) if path.exists())
+    nearest = fit.nearest_existing(settings.data_dir)
     free, needed = psutil.disk_usage(str(nearest)).free, 4 * settings.log_mb * MB / 0.75  # JetStream's share of a disk
     fine = os.access(nearest, os.W_OK) and free > needed
     fix = None if fine else f"Give a --data-dir that can be written and has {needed / GB:.1f} GiB free"

@@ -27,6 +27,11 @@ class Finding(NamedTuple):
     fatal: bool = True
 
 
+def nearest_existing(path: Path) -> Path:
+    """Where a folder that has not been made yet will be."""
+    return next(one for one in (path, *path.absolute().parents) if one.exists())
+
+
 def check(replicas: Replicas) -> Iterator[Finding]:
     for kind in dict.fromkeys(spec.kind for _, spec in replicas):
         plugins.load("stages", kind)
@@ -35,7 +40,7 @@ def check(replicas: Replicas) -> Iterator[Finding]:
     sizes = {checkpoint: checkpoint.sizes() for checkpoint in copies}
     if missing := sum(size.missing for size in sizes.values()):
         cache = Path(constants.HF_HUB_CACHE)
-        free = psutil.disk_usage(str(next(path for path in (cache, *cache.parents) if path.exists()))).free
+        free = psutil.disk_usage(str(nearest_existing(cache))).free
         fix = None if missing < free else "Make room, or set HF_HOME to a folder on another disk"
         yield Finding(f"{missing / GB:.1f} GiB are still to be downloaded, and {cache} has {free / GB:.0f} free", fix)
     platform = platforms.current() if find_spec("torch") else platforms.CPU

@@ -79,7 +79,7 @@ async def show(settings: Settings, watch: bool) -> None:
             while True:
                 view: Table | str = "The broker cannot be reached."
                 with suppress(nats.errors.Error):
-                    looks.append((time.monotonic(), _counts(await census.take())))
+                    looks.append((time.monotonic(), _counts(await census.ask_processes())))
                     (start, before), (end, after), rows = looks[0], looks[-1], await _rows(registry)
                     for name, cells in rows.items():
                         asleep = cells.pop().count("(asleep)")
