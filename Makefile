@@ -7,12 +7,12 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CONTAINERS := .tools/containers
 export PATH := $(CURDIR)/.tools/deploy/bin:$(PATH):/usr/sbin
 
-.PHONY: run test quick chaos containers gpu lint lock nats deploy-tools
+.PHONY: run test quick chaos containers gpu lint lock nats deploy-tools browser
 
 run: .venv/run.done nats
 	exec $(BIN)/stagemesh serve demo $(ARGS)
 
-test: lint quick deploy-tools .reference/done
+test: lint quick deploy-tools browser .reference/done .clients/done
 	GOMP_SPINCOUNT=1000 $(BIN)/pytest -m "slow and not timed and not containers" --numprocesses 2 --dist loadgroup $(ARGS)
 
 # These mostly wait, so more of them run at once than there are cores.
@@ -40,6 +40,8 @@ lock: $(UV)
 		--no-header --no-annotate --quiet --output-file constraints.txt
 	(echo qwen-tts; grep '^torch==' constraints.txt) | $(UV) pip compile - --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file tests/reference.txt
+	printf 'litellm\nlivekit-plugins-openai\n' | $(UV) pip compile - --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file tests/clients/requirements.txt
 
 nats:
 	@command -v nats-server >/dev/null || \
@@ -52,6 +54,12 @@ deploy-tools:
 	if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix $(CURDIR)/.tools/deploy -c conda-forge docker-compose kubernetes-helm; \
 	else echo "Install helm and Docker's compose plug-in, or micromamba to have them installed" >&2; exit 1; fi
+
+browser:
+	@(command -v chromium && command -v npm) >/dev/null || \
+	if command -v apt-get >/dev/null; then $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq -y \
+		--no-install-recommends chromium fonts-dejavu-core $$(command -v npm >/dev/null || echo npm); \
+	else echo "Install chromium and npm" >&2; exit 1; fi
 
 # That engine reaches no registry, so these stand in for the base images, PyPI and the hub.
 $(CONTAINERS)/base.tar: | $(UV)
@@ -89,4 +97,11 @@ $(BIN)/python: | $(UV)
 .reference/done: tests/reference.txt | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON) .reference
 	$(UV) pip sync --python .reference/bin/python --compile-bytecode tests/reference.txt
+	touch $@
+
+# Other projects' clients, apart from our own dependencies.
+.clients/done: tests/clients/requirements.txt tests/clients/package.json | $(UV) browser
+	$(UV) venv --allow-existing --python $(PYTHON) .clients
+	$(UV) pip sync --quiet --python .clients/bin/python tests/clients/requirements.txt
+	cp tests/clients/package.json .clients && npm install --silent --no-package-lock --ignore-scripts --prefix .clients
 	touch $@

@@ -197,6 +197,22 @@ class TestText:
             assert (call.function.name, choice.finish_reason) == ("weather", "tool_calls") and call.id
             assert json.loads(call.function.arguments)["city"] in ("Paris", "Oslo")
             assert not choice.message.content and not choice.message.audio
+        with text.client.realtime.connect(model="m") as line:
+            tool = {"type": "function", **TOOLS[0]["function"]}
+            own = {"tools": [tool], "tool_choice": {"type": "function", "name": "weather"}, "max_output_tokens": 60}
+            line.response.create(response={"instructions": "Pick a city.", **own})
+            (call,) = next(event for event in line if event.type in ("response.done", "error")).response.output
+        assert call.name == "weather" and json.loads(call.arguments)["city"] in ("Paris", "Oslo")
+
+    def test_min_tokens_and_stop_token_ids(self, text, smollm):
+        (token,) = smollm[1].encode(" Paris")
+        forced = {"max_tokens": 6, "logit_bias": {token: 100}}
+        assert chat(text, **forced, extra_body={"stop_token_ids": [token]}).usage.completion_tokens == 1
+        reply = chat(text, **forced, extra_body={"stop_token_ids": [token], "min_tokens": 3})
+        assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (4, "stop")
+        assert (
+            chat(text, **forced, stop="Paris", extra_body={"min_tokens": 2}).choices[0].message.content.count("P") == 2
+        )
 
     def test_a_disconnect_stops_the_engine(self, text):
         with chat(text, max_tokens=1900, stream=True, extra_body={"ignore_eos": True}) as stream:

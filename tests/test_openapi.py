@@ -21,7 +21,7 @@ def test_no_request_gets_a_5xx(cluster, dummy):
         cluster.painter(gateway, model)
     until(gateway.answers)
     document = gateway.request("/openapi.json")[1]
-    assert len(document["paths"]) == 22
+    assert len(document["paths"]) == 26
 
     hooks = {"SCHEMATHESIS_HOOKS": os.path.join(os.path.dirname(__file__), "fuzz_hooks.py")}
     arguments = ["--checks=not_a_server_error", f"--max-examples={EXAMPLES}", "--seed=1", "--phases=coverage,fuzzing"]

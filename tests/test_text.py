@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stagemesh.bench.report import Sample
-from stagemesh_codec.clauses import Clauses, without_markdown
+from stagemesh.clauses import Clauses, without_markdown
 from stagemesh_codec.pacing import Listener
 from stagemesh_llm.text import StopStrings
 

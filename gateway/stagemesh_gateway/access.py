@@ -11,12 +11,13 @@ from stagemesh.settings import Settings
 
 OPEN_PATHS = ("/health", "/live", "/ready")
 IMAGE_FILES = "/v1/images/files/"  # a browser sends no key for these; their names cannot be guessed
+PLAYGROUND = "/playground/"  # static files. The page asks for the key
 # An address, or a name that no stranger can register and then point at this machine.
 _PRIVATE_HOST = re.compile(r"[\d.]+|\[[\da-f:.]+\]|[^.]*|.+\.(localhost|local|internal|svc|home\.arpa)")
 
 
 def check(settings: Settings, path: str, headers: Headers) -> None:
-    if path in OPEN_PATHS or path.startswith(IMAGE_FILES):
+    if path in OPEN_PATHS or path == "/" or path.startswith((IMAGE_FILES, PLAYGROUND)):
         return
     if settings.api_key:
         _check_key(settings.api_key, headers)
@@ -27,7 +28,8 @@ def check(settings: Settings, path: str, headers: Headers) -> None:
 def _check_key(key: str, headers: Headers) -> None:
     scheme, _, given = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), key.encode()):
-        raise RequestError("Missing or incorrect API key.", status=401, code="invalid_api_key")
+        message = "Missing or incorrect API key. Send the server's as `Authorization: Bearer KEY`, or as `api_key`."
+        raise RequestError(message, status=401, code="invalid_api_key")
 
 
 def _keep_web_pages_out(settings: Settings, headers: Headers) -> None:

@@ -10,35 +10,45 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from stagemesh import typos
 from stagemesh.errors import RequestError
 from stagemesh.observe import traces
 from stagemesh_gateway import (
+    batches,
     bodies,
     briefs,
     chat,
     completions,
+    dialect,
     drawing,
     images,
+    playground,
+    realtime,
+    run,
     sound,
     speech,
+    speech_socket,
     status,
     transcriptions,
     video_runner,
     videos,
     voices,
 )
-from stagemesh_gateway.access import IMAGE_FILES
+from stagemesh_gateway.access import IMAGE_FILES, PLAYGROUND
 from stagemesh_gateway.exchange import Recorder
 from stagemesh_gateway.generation import Json
 from stagemesh_gateway.guard import Guard
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.openapi import Route, document
 from stagemesh_gateway.replies import json_reply
+from stagemesh_gateway.sockets import Sockets, Talk
 
 ROUTES = [
     Route("POST", "/v1/chat/completions", chat.create, "Answer a chat", drawing.AnyChatBody),
+    Route("POST", "/v1/chat/completions/batch", batches.chats, "Answer several chats", batches.ChatBatch),
     Route("POST", "/v1/completions", completions.create, "Continue a prompt", bodies.CompletionBody),
     Route("POST", "/v1/audio/speech", speech.create, "Speak a text", bodies.SpeechBody),
+    Route("POST", "/v1/audio/speech/batch", batches.speeches, "Speak several texts", batches.SpeechBatch),
     Route("POST", "/v1/audio/transcriptions", transcriptions.create, "Transcribe", bodies.TranscriptionBody, ["file"]),
     Route("GET", "/v1/audio/voices", voices.listing, "List the voices", bodies.VoiceQuery),
     Route("POST", "/v1/audio/voices", voices.upload, "Store a voice", bodies.VoiceBody, ["audio_sample"]),
@@ -57,11 +67,14 @@ ROUTES = [
     Route("GET", "/v1/models/{name:path}", status.model, "Show a model"),
     Route("GET", "/v1/mesh", status.mesh, "Show the workers and the queues"),
     Route("GET", "/v1/mesh/load", status.load, "Show one stage's load, for an autoscaler", status.LoadQuery),
+    Route("GET", "/v1/mesh/timeline", status.timeline, "Show when each stage had a request", status.TimelineQuery),
+    Route("POST", "/v1/mesh/run", run.create, "Run a request for the Python API", run.RunBody),
     Route("GET", "/metrics", status.metrics, "Prometheus metrics of the whole mesh"),
     Route("GET", "/health", status.health, "Whether every stage has a warm replica"),
     Route("GET", "/live", status.live, "Whether the gateway runs"),
     Route("GET", "/ready", status.ready, "Whether the broker can be reached"),
 ]
+SOCKETS: dict[str, type[Talk]] = {"/v1/realtime": realtime.Session, "/v1/audio/speech/stream": speech_socket.Reading}
 
 
 @cache
@@ -74,7 +87,10 @@ async def _describe(request: Request) -> Response:
 
 
 async def _as_request_error(request: Request, error: HTTPException) -> NoReturn:
-    raise RequestError(f"{error.detail} ({request.method} {request.scope['path'][:200]})", status=error.status_code)
+    path = request.scope["path"][:200]
+    advice = dialect.advice(path) or typos.hint(path, {route.path for route in ROUTES} - {path}, 0.8)
+    advice = " It takes a WebSocket." if path in SOCKETS else advice
+    raise RequestError(f"{error.detail} ({request.method} {path}).{advice}", status=error.status_code)
 
 
 def create_app(mesh: Mesh) -> FastAPI:
@@ -93,7 +109,10 @@ def create_app(mesh: Mesh) -> FastAPI:
         anything = ["*"]
         app.add_middleware(CORSMiddleware, origins, anything, anything, expose_headers=anything)
     app.add_middleware(Recorder)
+    app.add_middleware(Sockets, routes=SOCKETS)
     for route in ROUTES:  # bodies are parsed by the routes, so that errors are OpenAI's
         app.add_route(route.path, route.endpoint, [route.method])
     app.add_route("/openapi.json", _describe)
+    app.add_route("/", playground.page)
+    app.add_route(PLAYGROUND + "{name}", playground.page)
     return app

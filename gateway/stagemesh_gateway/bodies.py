@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from stagemesh.errors import RequestError
 from stagemesh.messages import Params
@@ -27,6 +27,24 @@ Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _only(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _unfold(data: Any, holder: str, names: dict[str, str] | None = None) -> Any:
+    """Moves the fields of an object that vLLM-Omni's clients send, each under any new name, to the top level."""
+    if not isinstance(data, dict) or not isinstance(inner := _only(data.get(holder)), dict):
+        return data
+    moved = {(names or {}).get(key, key): value for key, value in inner.items() if value is not None}
+    for key in moved:
+        if data.get(key) is not None:
+            raise RequestError(f"`{key}` is given both in `{holder}` and outside it.", key)
+    return {key: value for key, value in data.items() if key != holder and value is not None} | moved
+
+
+Stops = Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=16)]
 
 
 class Body(BaseModel):
@@ -63,7 +81,16 @@ class SpeechSampling(Sampling):
     subtalker_top_k: TopK | None = None
 
 
-class StageSampling(SpeechSampling):
+class Ending(Body):
+    """These are vLLM's."""
+
+    min_tokens: int | None = Field(None, ge=0, lt=2**31)
+    stop_token_ids: list[TokenId] | None = Field(None, max_length=1024)
+    ignore_eos: bool | None = None
+
+
+class StageSampling(SpeechSampling, Ending):
+    stop: Stops | None = None
     max_tokens: Count | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
@@ -76,7 +103,7 @@ class Staged(Body):
         return {stage: own.params() for stage, own in self.stage_params.items()}
 
 
-class Generation(Sampling, Staged):
+class Generation(Sampling, Ending, Staged):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: Seed | None = None
@@ -86,9 +113,8 @@ class Generation(Sampling, Staged):
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=1024)
-    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=16)] | None = None
+    stop: Stops | None = None
     user: str | None = None  # a label, like `metadata`: it asks nothing of the reply
-    ignore_eos: bool | None = None
 
 
 class TextPart(Body):
@@ -178,7 +204,7 @@ class ChatMessage(Body):
 
 class AudioOptions(Body):
     voice: Voice | None = None
-    format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] = "wav"
+    format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16", "pcm"] = "wav"
 
 
 class Function(Body):
@@ -211,7 +237,19 @@ class ResponseFormat(Body):
         return self
 
 
-class ChatBody(Generation):
+class Voiced(Body):
+    voice: Voice | None = Field(None, validation_alias=AliasChoices("voice", "speaker"))
+    instructions: Words | None = None
+    language: str | None = Field(None, max_length=64)
+    ref_audio: Annotated[str, BeforeValidator(_only)] | None = None
+    ref_text: Transcript | None = None
+
+    def params(self) -> dict[str, Any]:
+        own = Voiced.model_fields
+        return {k: v for k, v in super().params().items() if k != "voice" and not (k in own and v == "")}
+
+
+class ChatBody(Voiced, Generation):
     messages: list[ChatMessage] = Field(min_length=1)
     modalities: list[Literal["text", "audio", "image"]] | None = Field(None, min_length=1)
     audio: AudioOptions | None = None
@@ -228,6 +266,13 @@ class ChatBody(Generation):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     use_audio_in_video: bool | None = None
+    sampling_params_list: list[dict[str, Any]] = Field([], max_length=64)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, data: Any) -> Any:
+        """vLLM-Omni's examples for curl put fields in an object that is really named `extra_body`."""
+        return _unfold(_unfold(data, "extra_body"), "mm_processor_kwargs")
 
     def params(self) -> dict[str, Any]:
         params = super().params()
@@ -263,29 +308,29 @@ class CompletionBody(Generation):
         return {"max_tokens": 16} | {key: value for key, value in super().params().items() if key != "prompt"}
 
 
-class SpeechBody(SpeechSampling, Staged):
+class SpeechBody(Voiced, SpeechSampling, Staged):
     model: str | None = None
     input: Words
-    voice: Voice | None = None
-    instructions: Words | None = None
-    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] | None = None
     speed: float = Field(1, ge=0.25, le=4)
+    sample_rate: int | None = Field(None, ge=8000, le=48000)
+    stream: bool = False
     stream_format: Literal["sse", "audio"] | None = None
     seed: Seed | None = None
-    language: str | None = Field(None, max_length=64)
     task_type: Literal["CustomVoice", "VoiceDesign", "Base"] | None = None
-    ref_audio: str | None = None
-    ref_text: Transcript | None = None
     speaker_embedding: Embedding | None = None
     x_vector_only_mode: bool | None = None
     non_streaming_mode: bool | None = None
+    initial_codec_chunk_frames: int | None = Field(None, ge=0, le=32)
+    word_timestamps: Literal[False] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, data: Any) -> Any:
+        return _unfold(_unfold(data, "extra_params"), "references", {"audio_path": "ref_audio", "text": "ref_text"})
 
     def params(self) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in super().params().items()
-            if key not in ("voice", "response_format") and value != ""
-        }
+        return {key: value for key, value in super().params().items() if key != "response_format"}
 
 
 class VoiceQuery(BaseModel):

@@ -3,26 +3,34 @@
 from fastapi import Request, Response
 
 from stagemesh.errors import RequestError
+from stagemesh.graph import Work
 from stagemesh.messages import Chunk, Modality, Prompt, Text
 from stagemesh_gateway import budget, embeds
 from stagemesh_gateway.bodies import MAX_CHOICES, CompletionBody
 from stagemesh_gateway.fetch import from_base64
-from stagemesh_gateway.generation import Choice, Json, reply, token_logprob
+from stagemesh_gateway.generation import Choice, Json, Reply, token_logprob
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import parse
+from stagemesh_gateway.replies import event_stream, json_reply
+from stagemesh_gateway.served import Served
 
 
 async def create(request: Request) -> Response:
     mesh, body = Mesh.of(request), parse(CompletionBody, await request.body())
-    model, prompts = mesh.model(body.model), await _prompts(body)
+    events = await mesh.call(request.scope, work := await prepare(mesh, body))
+    choices = [_Completion(prompt.text or "", body.echo) for prompt, _ in work.choices if isinstance(prompt, Prompt)]
+    reply = Reply(body, work.model.name, ("cmpl", "text_completion", "text_completion"), choices, events)
+    return event_stream(reply.stream(), mesh.settings.omni) if body.stream else json_reply(await reply.whole())
+
+
+async def prepare(served: Served, body: CompletionBody) -> Work:
+    model, prompts = served.model(body.model), await _prompts(body)
     if body.best_of not in (None, body.n):
         raise RequestError("`best_of` is supported only when it equals `n`.", "best_of")
     if body.echo and (body.logprobs is not None or any(prompt.text is None for prompt in prompts)):
         raise RequestError("`echo` is supported only for text prompts, and without `logprobs`.", "echo")
     plan = model.plan("completion", set(), ["text"], body.params(), body.by_stage())
-    events = await mesh.call(request, model, "completion", plan, prompts, body.seed, body.n)
-    choices = [_Completion(prompt.text or "", body.echo) for prompt in prompts for _ in range(body.n)]
-    return await reply(body, model.name, ("cmpl", "text_completion", "text_completion"), choices, events)
+    return Work.of(model, "completion", plan, prompts, body.seed, body.n)
 
 
 async def _prompts(body: CompletionBody) -> list[Prompt]:

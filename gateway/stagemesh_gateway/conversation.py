@@ -6,7 +6,7 @@ from stagemesh.messages import Conversation, Message, Modality, Part
 from stagemesh_gateway import bodies, budget
 from stagemesh_gateway.fetch import Fetcher, from_base64
 from stagemesh_gateway.media import Decoder
-from stagemesh_gateway.mesh import Mesh
+from stagemesh_gateway.served import Served
 
 MAX_MEDIA = 32
 _MODALITIES: dict[str, Modality] = {
@@ -30,7 +30,7 @@ def without_drawings(messages: list[bodies.ChatMessage]) -> list[bodies.ChatMess
     return [words(message) if message.role == "assistant" else message for message in messages]
 
 
-async def load(mesh: Mesh, messages: list[bodies.ChatMessage], model: Model, with_sound: bool) -> Conversation:
+async def load(mesh: Served, messages: list[bodies.ChatMessage], model: Model, with_sound: bool) -> Conversation:
     fetch, decoder = Fetcher(mesh.settings), Decoder(mesh.settings)
 
     async def load_part(part: bodies.ContentPart, param: str) -> Part:

@@ -73,7 +73,6 @@ class Denoising(Body):
     vae_use_tiling: bool | None = None
     vae_use_slicing: bool | None = None  # each result is decoded alone in any case
     generator_device: Literal["cpu"] = "cpu"
-    return_stage_metrics: Literal[False, "false"] = False
 
     def params(self) -> dict[str, Any]:
         params = super().params()
@@ -90,16 +89,7 @@ class Denoising(Body):
 
 class AnyChatBody(Denoising, ChatBody):
     num_outputs_per_prompt: int = Field(1, ge=1, le=MAX_IMAGES)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, data: Any) -> Any:
-        """vLLM-Omni's examples for curl put these fields in an object that is really named `extra_body`."""
-        if not isinstance(data, dict) or not isinstance(extra := data.get("extra_body"), dict):
-            return data
-        for key in extra.keys() & data.keys():
-            raise RequestError(f"`{key}` is given both in `extra_body` and outside it.", key)
-        return {key: value for key, value in (data | extra).items() if key != "extra_body" and value is not None}
+    return_stage_metrics: bool = False
 
 
 class Drawn(Denoising, Staged):
@@ -122,10 +112,13 @@ class ImageBody(Drawn):
     moderation: Literal["auto", "low"] = "auto"
     stream: bool = False
     partial_images: int | None = Field(None, ge=0, le=3)
+    return_stage_metrics: bool = False
 
     def params(self) -> dict[str, Any]:
         if self.partial_images and not self.stream:
             raise RequestError("`partial_images` needs `stream: true`.", "partial_images")
+        if self.return_stage_metrics and (self.stream or self.response_format == "file"):
+            raise RequestError("`return_stage_metrics` needs a whole reply in JSON.", "return_stage_metrics")
         if self.stream and self.response_format != "b64_json":
             raise RequestError("Streamed images are always `b64_json`.", "response_format")
         return {key: value for key, value in super().params().items() if (key, value) != ("partial_images", 0)}
@@ -152,6 +145,7 @@ class VideoBody(Drawn):
     boundary_ratio: float | None = Field(None, ge=0, le=1)
     num_outputs_per_prompt: int = Field(1, ge=1, le=1)
     output_format: Literal["mp4", "mkv"] = "mp4"
+    return_stage_metrics: Literal[False, "false"] = False
     generate_sound: Literal[False, "false"] = False
     enable_frame_interpolation: Literal[False, "false"] = False
     # Each of these may be files instead.
@@ -184,6 +178,7 @@ class SoundBody(Drawn):
     response_format: Literal["wav", "flac", "mp3", "opus", "aac", "pcm"] = "wav"
     speed: float = Field(1, ge=0.25, le=4)
     stream_format: Literal["audio"] = "audio"
+    return_stage_metrics: Literal[False] = False
 
 
 class Paging(Body):

@@ -52,10 +52,13 @@ class Files:
         """Unlike a key's own deletion, this leaves no marker behind."""
         await ride_out(lambda: self._js.purge_stream(self._stream, subject=self._prefix + pattern))
 
-    def reply(self, request: Request, name: str, size: int, media_type: str) -> Response:
+    def reply(
+        self, request: Request, name: str, size: int, media_type: str, more: dict[str, str] | None = None
+    ) -> Response:
         """The whole file, or one range of it. A stored file never changes, so `If-Range` always holds."""
         start, end, status = 0, size, 200
         headers = {"Accept-Ranges": "bytes", "Cache-Control": "private", "X-Content-Type-Options": "nosniff"}
+        headers |= more or {}
         if asked := re.fullmatch(r"bytes=(\d{1,18})-(\d{0,18})|bytes=-(\d{1,18})", request.headers.get("range", "")):
             first, last, tail = asked.groups()
             start, end = (max(0, size - int(tail)), size) if tail else (int(first), min(size, int(last or size) + 1))

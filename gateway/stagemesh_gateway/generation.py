@@ -3,15 +3,12 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
-from starlette.responses import Response
-
-from stagemesh.client import Event
-from stagemesh.messages import Chunk, Logprob, Modality, Usage
+from stagemesh.messages import Chunk, Event, Logprob, Modality, Usage
 from stagemesh_gateway.bodies import Generation
-from stagemesh_gateway.replies import DONE, event_stream, json_reply, sse
+from stagemesh_gateway.replies import DONE, sse
 
 Json = dict[str, Any]
 
@@ -37,44 +34,55 @@ def token_logprob(logprob: Logprob) -> Json:
     return {"token": token_text(logprob), "logprob": max(logprob.logprob, -9999.0), "bytes": list(logprob.token)}
 
 
-async def reply(
-    body: Generation,
-    model: str,
-    names: tuple[str, str, str],
-    choices: Sequence[Choice],
-    events: AsyncIterator[Event],
-    counted: Modality = "text",
-) -> Response:
-    """`names` are the id's prefix, and the `object` of the whole and of the streamed form.
+class Reply:
+    def __init__(
+        self,
+        body: Generation,
+        model: str,
+        names: tuple[str, str, str],
+        choices: Sequence[Choice],
+        events: AsyncIterator[Event],
+        counted: Modality = "text",
+    ) -> None:
+        """`names` are the id's prefix, and the `object` of the whole and of the streamed form.
 
-    `usage` is that of the output `counted`.
-    """
-    head = {"id": f"{names[0]}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-    usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
+        `usage` is that of the output `counted`.
+        """
+        self._body, self._names, self._choices, self._events, self._counted = body, names, choices, events, counted
+        self._head = {"id": f"{names[0]}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
 
-    async def deltas() -> AsyncIterator[tuple[int, list[Json]]]:
-        async for index, modality, chunks in events:
+    async def _deltas(self) -> AsyncIterator[tuple[int, list[Json]]]:
+        usage = self._usage
+        async for index, modality, chunks in self._events:
             for chunk in chunks or ():
-                if isinstance(chunk, Usage) and modality == counted:
-                    usage["prompt_tokens"] += 0 if index % body.n else chunk.input_tokens  # a prompt counts once
+                if isinstance(chunk, Usage) and modality == self._counted:
+                    usage["prompt_tokens"] += 0 if index % self._body.n else chunk.input_tokens  # a prompt counts once
                     usage["completion_tokens"] += chunk.output_tokens
                     usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
-            yield index, await choices[index].deltas(modality, chunks)
+            yield index, await self._choices[index].deltas(modality, chunks)
 
-    async def stream() -> AsyncIterator[bytes]:
-        frame = {**head, "object": names[2]} | ({"usage": None} if body.stream_options.include_usage else {})
+    async def stream(
+        self,
+        dress: Callable[[Json, Json], Json] | None = None,
+        closing: Callable[[], Awaitable[Json]] | None = None,
+    ) -> AsyncIterator[bytes]:
+        """`dress` changes each chunk, given the usage so far. `closing` adds to a last one, which has no choices."""
+        counted, usage = self._body.stream_options.include_usage, self._usage
+        frame = {**self._head, "object": self._names[2]} | ({"usage": None} if counted else {})
         # The SDK's stream helper needs to meet several choices in their order.
-        batches = [(i, choice.opening()) for i, choice in enumerate(choices) if len(choices) > 1]
-        async for batch in deltas():
+        batches = [(i, choice.opening()) for i, choice in enumerate(self._choices) if len(self._choices) > 1]
+        async for batch in self._deltas():
             batches.append(batch)
-            yield b"".join(sse({**frame, "choices": [{"index": i, **delta}]}) for i, some in batches for delta in some)
+            chunks = ({**frame, "choices": [{"index": i, **delta}]} for i, some in batches for delta in some)
+            yield b"".join(sse(dress(chunk, usage) if dress else chunk) for chunk in chunks)
             batches.clear()
-        yield (sse({**frame, "choices": [], "usage": usage}) if body.stream_options.include_usage else b"") + DONE
+        last = ({"usage": usage} if counted else {}) | (await closing() if closing else {})
+        yield (sse({**frame, "choices": [], **last}) if last else b"") + DONE
 
-    if body.stream:
-        return event_stream(stream())
-    gathered: list[list[Json]] = [[] for _ in choices]
-    async for index, batch in deltas():
-        gathered[index] += batch
-    whole = [{"index": i, **choice.merge(gathered[i])} for i, choice in enumerate(choices)]
-    return json_reply({**head, "object": names[1], "choices": whole, "usage": usage})
+    async def whole(self) -> Json:
+        gathered: list[list[Json]] = [[] for _ in self._choices]
+        async for index, batch in self._deltas():
+            gathered[index] += batch
+        choices = [{"index": i, **choice.merge(gathered[i])} for i, choice in enumerate(self._choices)]
+        return {**self._head, "object": self._names[1], "choices": choices, "usage": self._usage}

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import traceback
 from contextlib import AsyncExitStack
+from http import HTTPStatus
 from typing import Any
 
 import nats.errors
@@ -23,10 +24,21 @@ BODY_COPIES = 3  # as bytes, as text and decoded
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
+def as_request_error(problem: Exception, path: str) -> RequestError:
+    if isinstance(problem, RequestError):
+        return problem
+    if isinstance(problem, nats.errors.Error):
+        return unreachable()
+    log.error("%r failed", path, exc_info=problem)
+    return RequestError("The gateway failed; its log has the cause.", status=500)
+
+
+def error_body(error: RequestError, omni: bool = False) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
     message, param = (text and text.encode(errors="replace").decode() for text in (error.message, error.param))
-    return {"error": {"message": message, "type": kind, "param": param, "code": error.code}}
+    if omni:
+        kind = HTTPStatus(error.status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": error.status if omni else error.code}}
 
 
 class Guard:
@@ -58,17 +70,11 @@ class Guard:
                 if (body := await self._read(headers, receive)) is not None:
                     await self._serve(scope, body, receive, write)
         except Exception as problem:
-            if isinstance(problem, RequestError):
-                error = problem
-            elif isinstance(problem, nats.errors.Error):
-                error = unreachable()
-            else:
-                log.exception("%r failed", scope["path"])
-                error = RequestError("The gateway failed; its log has the cause.", status=500)
+            error = as_request_error(problem, scope["path"])
             traceback.clear_frames(problem.__traceback__)  # they hold the body
             if not started:  # else returning drops the connection, so that a cut-off file never looks whole
                 retry = {"Retry-After": "1"} if error.status in (429, 503) else None
-                await JSONResponse(error_body(error), error.status, retry)(scope, receive, send)
+                await JSONResponse(error_body(error, self._settings.omni), error.status, retry)(scope, receive, send)
         return None
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:

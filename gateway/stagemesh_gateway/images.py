@@ -13,17 +13,18 @@ from typing import Any
 import PIL.Image
 from fastapi import Request, Response
 
-from stagemesh.client import Event
 from stagemesh.errors import RequestError
-from stagemesh.messages import Brief, Picture, Text, Usage
-from stagemesh.settings import MB
-from stagemesh_gateway import briefs, budget
+from stagemesh.graph import Work
+from stagemesh.messages import Brief, Event, Picture, Text, Usage
+from stagemesh.settings import MB, Settings
+from stagemesh_gateway import briefs, budget, dialect
 from stagemesh_gateway.access import IMAGE_FILES
 from stagemesh_gateway.drawing import EditBody, ImageBody
 from stagemesh_gateway.generation import Json
 from stagemesh_gateway.mesh import Mesh
-from stagemesh_gateway.parsing import parse, read_body
+from stagemesh_gateway.parsing import Files, parse, read_body
 from stagemesh_gateway.replies import event_stream, json_reply, sse
+from stagemesh_gateway.served import Served
 
 
 def encode(picture: Picture, kind: str = "png", quality: int = 100) -> bytes:
@@ -62,19 +63,26 @@ async def generate(request: Request) -> Response:
 
 
 async def edit(request: Request) -> Response:
-    settings, (body, files) = Mesh.of(request).settings, await read_body(request, EditBody, briefs.FIELDS)
-    brief = await budget.decode(briefs.decode, settings, body.prompt, await briefs.gather(settings, body, files))
-    if not brief.images:
+    body, files = await read_body(request, EditBody, briefs.FIELDS)
+    if not (brief := await read_brief(Mesh.of(request).settings, body, files)).images:
         raise RequestError("An edit needs an `image`.", "image")
     return await _draw(request, body, brief, "image_edit")
 
 
-async def _draw(request: Request, body: ImageBody, brief: Brief, event: str) -> Response:
-    mesh = Mesh.of(request)
-    model = mesh.model(body.model)
+async def read_brief(settings: Settings, body: EditBody, files: Files) -> Brief:
+    return await budget.decode(briefs.decode, settings, body.prompt, await briefs.gather(settings, body, files))
+
+
+def prepare(served: Served, body: ImageBody, brief: Brief) -> Work:
+    model = served.model(body.model)
     plan = model.plan("image", set(), ["image"], body.params(), body.by_stage())
     model.fit(plan, brief)
-    events = await mesh.call(request, model, "image", plan, [brief], body.seed, body.n)
+    return Work.of(model, "image", plan, [brief], body.seed, body.n)
+
+
+async def _draw(request: Request, body: ImageBody, brief: Brief, event: str) -> Response:
+    mesh = Mesh.of(request)
+    events, model = await mesh.call(request.scope, work := prepare(mesh, body, brief)), work.model
     results = [_Result() for _ in range(body.n)]
     common = {"output_format": body.output_format, "background": "opaque", "model": model.name}
 
@@ -95,9 +103,14 @@ async def _draw(request: Request, body: ImageBody, brief: Brief, event: str) -> 
     for result in results:
         url = await _publish(request, result.data, body.output_format) if body.response_format == "url" else None
         data.append({"b64_json": None if url else result.data, "url": url, "revised_prompt": result.revised_prompt})
-    return json_reply(
-        {"created": int(time.time()), "data": data, "size": results[0].size, "usage": _usage(results)} | common
-    )
+    reply = {"created": int(time.time()), "data": data, "size": results[0].size, "usage": _usage(results)} | common
+    if mesh.settings.omni or body.return_stage_metrics:
+        metrics = await dialect.stage_metrics(request.scope, model)
+        reply |= {
+            "cot_output": None,
+            "metrics": metrics if body.return_stage_metrics else dialect.brief_metrics(metrics),
+        }
+    return json_reply(reply)
 
 
 async def _collect(

@@ -25,8 +25,6 @@ CONTAINERS = "wav,w64,mp3,aac,flac,ogg,mov,matroska,avi,aiff,caf,amr,asf,mpeg,mp
 SAMPLES_A_SECOND, PIXELS_A_SECOND = 8 * 48_000, 1920 * 1080 * 60
 FRAME_PIXELS = 8192 * 4320  # a video decoder keeps many frames
 
-PIL.Image.MAX_IMAGE_PIXELS = None  # `max_pixels` takes its place
-
 
 class Decoder:
     def __init__(self, settings: Settings, slack: float = 0) -> None:
@@ -71,6 +69,8 @@ class Decoder:
             if image.mode.startswith("I;16"):  # `convert` would clip these to white
                 image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             yield image
+        except PIL.Image.DecompressionBombError as error:  # in the Python API, where Pillow's own limit stays on
+            raise RequestError(str(error), param, 413) from None
         except (OSError, ValueError, SyntaxError):
             raise RequestError(f"`{param}` is not a whole {', '.join(IMAGE_FORMATS)} image.", param) from None
 
@@ -118,7 +118,7 @@ class Decoder:
 
         self._survey(data, param, "audio")
         with _open(data, param, "audio") as container:
-            frames = _resampled(counted(_sound_frames(container)), rate)
+            frames = resampled(counted(_sound_frames(container)), rate)
             samples = np.concatenate([frame.to_ndarray().mean(axis=0) for frame in frames])
         return Audio(np.nan_to_num(samples, copy=False, posinf=1, neginf=-1), rate)
 
@@ -200,7 +200,7 @@ def _sound_frames(container: "av.container.InputContainer") -> Iterator[av.Audio
             yield from stream.decode(packet)
 
 
-def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
+def resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
     for _, alike in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
         resampler = av.AudioResampler("fltp", rate=rate, frame_size=rate)
         for frame in chain(alike, [None]):

@@ -2,30 +2,31 @@
 
 import asyncio
 import re
-import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from nats.js.errors import NotFoundError
 from nats.js.kv import KeyValue
 from nats.js.object_store import ObjectStore
-from starlette.requests import Request
+from starlette.types import Scope
 
 from stagemesh.bus import wants
 from stagemesh.bus.calls import ride_out
 from stagemesh.bus.census import Census, take_part
 from stagemesh.bus.connection import Bus
-from stagemesh.client import Call, Client, Event
+from stagemesh.client import Call, Client
 from stagemesh.errors import RequestError
-from stagemesh.graph import Model, Plan
-from stagemesh.messages import Chunk, Task
+from stagemesh.graph import Model, Work
+from stagemesh.messages import Event
 from stagemesh.settings import Settings
 from stagemesh_gateway.exchange import Exchange
 from stagemesh_gateway.files import Files
 from stagemesh_gateway.pace import Pace, Speech
+from stagemesh_gateway.served import Served
 from stagemesh_gateway.video_store import VideoStore
 
 TRANSCRIPTS, TRANSCRIPT_SECONDS, TRANSCRIPT_FORMAT = "sm-transcripts", 3600, b"1"
@@ -33,13 +34,8 @@ VOICES = "sm-voices"
 IMAGES, IMAGE_SECONDS = "sm-images", 3600
 
 
-def first_seed(seed: int | None) -> int:
-    return secrets.randbits(53) if seed is None else seed  # a video job shows it, and JavaScript must not round it
-
-
 @dataclass(frozen=True)
-class Mesh:
-    settings: Settings
+class Mesh(Served):
     client: Client
     census: Census
     transcripts: KeyValue
@@ -59,44 +55,32 @@ class Mesh:
         return cls(settings, client, Census(bus, client.registry), *stores)  # type: ignore[arg-type]
 
     @staticmethod
-    def of(request: Request) -> "Mesh":
-        mesh: Mesh = request.scope["state"]["mesh"]
+    def of(scope: Mapping[str, Any]) -> "Mesh":
+        """A `Request` will do."""
+        mesh: Mesh = scope["state"]["mesh"]
         return mesh
 
-    def model(self, name: str | None) -> Model:
-        models = self.client.registry.models()
-        if name is None and len(models) == 1:
-            return next(iter(models.values()))
-        if name in models:
-            return models[name]
-        if not models or name in self.client.registry.starting():
-            raise RequestError("The model is still loading; /health answers 200 once it is ready.", "model", 503)
-        served = f"Served here: {', '.join(sorted(models))}."
-        if name is None:
-            raise RequestError(f"`model` is required. {served}", "model")
-        raise RequestError(f"The model {name[:200]!r} does not exist. {served}", "model", 404, "model_not_found")
+    def models(self) -> dict[str, Model]:
+        return self.client.registry.models()
+
+    def starting(self) -> list[str]:
+        return self.client.registry.starting()
 
     async def call(
-        self,
-        request: Request,
-        model: Model,
-        task: Task,
-        plan: Plan,
-        inputs: Sequence[Chunk],
-        seed: int | None,
-        n: int = 1,
-        live: bool = False,
+        self, scope: Scope, work: Work, live: bool = False, deadline: float | None = None
     ) -> AsyncIterator[Event]:
-        """Runs `n` choices of each input, seeded `seed`, `seed + 1` and so on. They end with the HTTP exchange.
+        """Runs until the exchange ends, at the latest.
 
-        `live` says that the client plays the speech as it comes.
+        `live` says that the client plays the speech as it comes. A `deadline` is for work as long as a video job's.
         """
-        seed = first_seed(seed)
-        choices = [(chunk, (seed + i) % 2**63) for chunk in inputs for i in range(n)]
-        exchange: Exchange = request.scope["exchange"]
+        exchange: Exchange = scope["exchange"]
+        model, task, plan, name, cleanup = work.model, work.task, work.plan, exchange.next_id(), scope["cleanup"]
         exchange.fields["model"] = model.name
-        call = Call(model, task, plan, choices, id=exchange.id, trace=exchange.span.context)
-        cleanup = request.scope["cleanup"]
+        call = Call(
+            model, task, plan, work.choices, (name, deadline) if deadline else None, name, exchange.span.context
+        )
+        if deadline:
+            cleanup.push_async_callback(self.client.abandon, name)
         await cleanup.enter_async_context(aclosing(events := self.client.stream(call)))
         paced: AsyncIterator[Event] = events
         if self.settings.pace_speech and "audio" in plan.outputs and task != "sound":
@@ -125,4 +109,4 @@ class Mesh:
                 value = (await ride_out(lambda: self.transcripts.get(audio_id))).value or b""
                 if value.startswith(TRANSCRIPT_FORMAT):
                     return value[1:].decode()
-        raise RequestError("This audio id is unknown or has expired; send its transcript as `content`.", param)
+        return await super().recall(audio_id, param)

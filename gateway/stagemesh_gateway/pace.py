@@ -12,9 +12,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from stagemesh.client import Event
 from stagemesh.errors import RequestError, overloaded
-from stagemesh.messages import Audio
+from stagemesh.messages import Audio, Event
 
 MARGIN = 1.5  # times real time
 NEAR_BEST = 0.8  # of the best speed seen. That is asked instead, of a model that is never much faster than real time

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
+from stagemesh import typos
 from stagemesh.errors import RequestError
 
 MAX_DEPTH, MAX_VALUES, MAX_CONTAINERS = 64, 1_100_000, 50_000
@@ -18,12 +20,16 @@ T = TypeVar("T", bound=BaseModel)
 
 
 def parse(kind: type[T], raw: bytes) -> T:
+    return validate(kind, read_object(raw))
+
+
+def read_object(raw: bytes | str) -> dict[str, Any]:
     try:
-        if not isinstance(data := _load(raw.decode(json.detect_encoding(raw))), dict):
+        if not isinstance(data := _load(raw if isinstance(raw, str) else raw.decode(json.detect_encoding(raw))), dict):
             raise ValueError("expected an object")
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
-    return validate(kind, data)
+    return data
 
 
 def from_form(value: Any) -> Any:
@@ -107,15 +113,28 @@ def _check_depth(data: Any) -> None:
     raise RecursionError
 
 
-def validate(kind: type[T], data: dict[str, Any]) -> T:
+def validate(kind: type[T], data: dict[str, Any], within: str = "") -> T:
     try:
         return kind.model_validate(data)
     except ValidationError as errors:
-        error = errors.errors(include_input=False)[0]
-        param = _locate(data, error["loc"])
+        # A mistyped key also leaves the right one missing, and it is the typo that must be named.
+        error, *others = errors.errors(include_input=False)
+        if error["type"] == "missing":
+            error = next((one for one in others if one["type"] == "extra_forbidden"), error)
+        param = ".".join(filter(None, (within, _locate(data, error["loc"]))))
         if error["type"] == "extra_forbidden":
-            raise RequestError(f"`{param}` is not supported.", param, code="unsupported_parameter") from None
+            key, schemas = str(error["loc"][-1]), _schemas(kind)
+            known = (name for one in (schemas[1:] if error["loc"][1:] else schemas[:1]) for name in one if name != key)
+            message = f"`{param}` is not supported.{typos.hint(key, known, 0.8)}"
+            raise RequestError(message, param, code="unsupported_parameter") from None
         raise RequestError(f"Invalid `{param}`: {error['msg']}.", param) from None
+
+
+@cache
+def _schemas(kind: type[BaseModel]) -> list[list[str]]:
+    """The fields of a body, and then those of each object that it may hold."""
+    schema = kind.model_json_schema()
+    return [list(one.get("properties", ())) for one in (schema, *schema.get("$defs", {}).values())]
 
 
 def _locate(data: Any, location: tuple[int | str, ...]) -> str:

@@ -60,5 +60,5 @@ class Stream(Response):
         await write(last, False)
 
 
-def event_stream(pieces: AsyncIterator[bytes]) -> Stream:
-    return Stream(pieces, "text/event-stream", lambda error: sse(error_body(error)))
+def event_stream(pieces: AsyncIterator[bytes], omni: bool = False) -> Stream:
+    return Stream(pieces, "text/event-stream", lambda error: sse(error_body(error, omni)))

@@ -4,8 +4,10 @@ import asyncio
 import logging
 import socket
 
+import PIL.Image
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from stagemesh import heap
 from stagemesh.observe import logs, traces
@@ -13,6 +15,7 @@ from stagemesh.settings import Settings
 from stagemesh_gateway.app import create_app
 from stagemesh_gateway.guard import SILENCE
 from stagemesh_gateway.mesh import Mesh
+from stagemesh_gateway.sockets import DRAIN, MAX_MESSAGE
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,8 @@ class _Protocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
+        if self.transport.get_protocol() is not self:  # it has become a WebSocket
+            return
         if self._head is not None:
             self._head += len(data)
             if self._head > MAX_HEAD:
@@ -57,11 +62,22 @@ class _Protocol(HttpToolsProtocol):
             self._timer = None
 
 
+class _SocketProtocol(WebSocketsSansIOProtocol):
+    def shutdown(self) -> None:
+        """uvicorn would close at once, in the middle of a reply."""
+        if self.handshake_complete and not self.close_sent:
+            self.queue.put_nowait({"type": DRAIN})  # type: ignore[arg-type, misc]
+        else:
+            super().shutdown()
+
+
 async def run(settings: Settings) -> None:
     traces.start("stagemesh gateway")
     heap.keep_small()
+    PIL.Image.MAX_IMAGE_PIXELS = None  # `max_pixels` takes its place
     config = uvicorn.Config(
-        create_app(await Mesh.open(settings)), settings.host, settings.port, http=_Protocol, ws="none",
+        create_app(await Mesh.open(settings)), settings.host, settings.port, http=_Protocol,
+        ws=_SocketProtocol, ws_max_size=MAX_MESSAGE, ws_per_message_deflate=False, ws_ping_timeout=SILENCE,
         log_config=None, log_level="warning", access_log=False, timeout_graceful_shutdown=int(settings.gateway_drain),
         timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they never race our close
     )  # fmt: skip

@@ -2,20 +2,26 @@
 
 from fastapi import Request, Response
 
+from stagemesh.encoder import Encoder
+from stagemesh.graph import Work
 from stagemesh.messages import Audio, Brief
 from stagemesh_gateway.drawing import SoundBody
-from stagemesh_gateway.encoder import Encoder
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import parse
+from stagemesh_gateway.served import Served
+
+
+def prepare(served: Served, body: SoundBody) -> Work:
+    model, brief = served.model(body.model), Brief(body.input)
+    plan = model.plan("sound", set(), ["audio"], body.params(), body.by_stage())
+    model.fit(plan, brief)
+    return Work.of(model, "sound", plan, [brief], body.seed)
 
 
 async def create(request: Request) -> Response:
     mesh, body = Mesh.of(request), parse(SoundBody, await request.body())
-    model, brief = mesh.model(body.model), Brief(body.input)
-    plan = model.plan("sound", set(), ["audio"], body.params(), body.by_stage())
-    model.fit(plan, brief)
     encoder, headers = None, {}
-    async for _, _, chunks in await mesh.call(request, model, "sound", plan, [brief], body.seed):
+    async for _, _, chunks in await mesh.call(request.scope, prepare(mesh, body)):
         for chunk in chunks or ():
             if isinstance(chunk, Audio):
                 channels = len(chunk.samples) if chunk.samples.ndim == 2 else 1

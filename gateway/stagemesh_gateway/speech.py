@@ -1,80 +1,109 @@
 """POST /v1/audio/speech"""
 
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Self
 
 from fastapi import Request, Response
+from starlette.types import Scope
 
+from stagemesh.encoder import RATE, Aligned, Encoder
 from stagemesh.errors import RequestError
-from stagemesh.graph import Model
-from stagemesh.messages import Audio, Cutoff, Text, Usage
-from stagemesh_gateway import budget, voices
+from stagemesh.graph import Work
+from stagemesh.messages import Audio, Cutoff, Event, Text, Usage
+from stagemesh_gateway import voices
 from stagemesh_gateway.bodies import SpeechBody
-from stagemesh_gateway.encoder import Aligned, Encoder
-from stagemesh_gateway.fetch import Fetcher, from_base64
+from stagemesh_gateway.generation import Json
+from stagemesh_gateway.guard import error_body
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import parse
 from stagemesh_gateway.replies import Stream, event_stream, sse
+from stagemesh_gateway.served import Served
 
 
-async def _params(mesh: Mesh, model: Model, body: SpeechBody) -> dict[str, Any]:
-    params, voice = body.params(), await voices.resolve(mesh, model, body.voice, "voice")
-    if voice and "voice" not in voice and params.keys() & {"ref_audio", "speaker_embedding"}:
-        raise RequestError("Name an uploaded `voice`, or send a voice to clone, but not both.", "voice")
-    if body.ref_audio and (cloner := model.honouring("ref_audio")):
-        is_url = ":" in body.ref_audio[:16]
-        data = (
-            await Fetcher(mesh.settings)(body.ref_audio, "ref_audio")
-            if is_url
-            else from_base64(body.ref_audio, "ref_audio")
+async def prepare(served: Served, body: SpeechBody) -> Work:
+    if not body.input.strip():
+        raise RequestError("`input` is empty.", "input")
+    model = served.model(body.model)
+    params = await voices.with_voice(served, model, body.params(), body.voice, "voice")
+    plan = model.plan("speech", set(), ["audio"], params, body.by_stage())
+    return Work.of(model, "speech", plan, [Text(body.input)], body.seed)
+
+
+class Spoken:
+    """One speech as a file, and what is learnt about it on the way."""
+
+    def __init__(self, events: AsyncIterator[Event], encoder: Encoder, speed: float) -> None:
+        self._events, self._encoder, self._speed, self.media_type = events, encoder, speed, encoder.media_type
+        self._read = self._written = 0
+        self.headers, self.ending = dict[str, str](), {"finish_reason": "stop"}
+
+    @classmethod
+    async def start(cls, scope: Scope, body: SpeechBody, work: Work, streamed: bool, live: bool = False) -> Self:
+        assert body.response_format
+        rate = body.sample_rate or RATE
+        encoder = Encoder(body.response_format, streamed=streamed, speed=body.speed, like=(rate, 1))
+        if encoder.rate != rate:
+            raise RequestError(f"{body.response_format} has no rate of {rate} Hz; wav and flac do.", "sample_rate")
+        return cls(await Mesh.of(scope).call(scope, work, live), encoder, body.speed)
+
+    async def pieces(self) -> AsyncIterator[bytes]:
+        async for _, _, chunks in self._events:
+            for chunk in chunks or ():
+                if isinstance(chunk, Usage):
+                    self._read, self._written = self._read + chunk.input_tokens, self._written + chunk.output_tokens
+                elif isinstance(chunk, Cutoff) and chunk.reached:
+                    self.ending["finish_reason"] = "length"
+                elif isinstance(chunk, Cutoff):
+                    self.headers["X-Max-Seconds"] = f"{chunk.seconds / self._speed:g}"
+            if chunks is None:
+                yield self._encoder.finish()
+            elif sound := [chunk for chunk in chunks if isinstance(chunk, Audio)]:
+                yield await self._encoder.add(sound)
+
+    async def whole(self) -> bytes:
+        return b"".join([data async for data in self.pieces()])
+
+    def usage(self, detailed: bool) -> Json:
+        usage = {"input_tokens": self._read, "output_tokens": self._written, "total_tokens": self._read + self._written}
+        return usage | ({"input_token_details": {"text_tokens": self._read, "audio_tokens": 0}} if detailed else {})
+
+
+def _as_events(spoken: Spoken, format: str, omni: bool) -> Response:
+    def event(kind: str, **fields: object) -> bytes:
+        return (f"event: speech.audio.{kind}\n".encode() if omni else b"") + sse(
+            {"type": f"speech.audio.{kind}"} | fields
         )
-        rate = cloner.sample_rate or 24000
-        params["ref_audio"] = await budget.decode(voices.decode_reference, mesh, data, "ref_audio", rate)
-    return voice | params
+
+    def delta(data: bytes) -> bytes:
+        return event("delta", audio=data, **{"response_format": format} if omni else {}) if data else b""
+
+    def failure(error: RequestError) -> bytes:
+        return event("error", error=error_body(error, omni)["error"] | {"partial_audio": True, "action": "discard"})
+
+    async def events() -> AsyncIterator[bytes]:
+        align = Aligned()
+        async for data in spoken.pieces():
+            yield delta(align(data))
+        yield delta(align(b"", last=True)) + event("done", usage=spoken.usage(omni), **spoken.ending)
+
+    return Stream(events(), "text/event-stream", failure) if omni else event_stream(events())
 
 
 async def create(request: Request) -> Response:
     mesh, body = Mesh.of(request), parse(SpeechBody, await request.body())
-    if not body.input.strip():
-        raise RequestError("`input` is empty.", "input")
-    model = mesh.model(body.model)
-    plan = model.plan("speech", set(), ["audio"], await _params(mesh, model, body), body.by_stage())
-    live = body.stream_format is not None or body.response_format == "pcm"
-    events = await mesh.call(request, model, "speech", plan, [Text(body.input)], body.seed, live=live)
+    omni, asked = mesh.settings.omni, body.stream_format or ("sse" if body.stream else None)
+    format = body.response_format = body.response_format or ("wav" if omni else "mp3")
     # WAV and FLAC headers state the length, so those wait for the end unless the client asked for a stream.
-    streamed = body.stream_format is not None or body.response_format not in ("wav", "flac")
-    encoder = Encoder(body.response_format, streamed=streamed, speed=body.speed)
-    usages: list[Usage] = []
-    headers, ending = dict[str, str](), {"finish_reason": "stop"}
-
-    async def file() -> AsyncIterator[bytes]:
-        async for _, _, chunks in events:
-            for chunk in chunks or ():
-                if isinstance(chunk, Usage):
-                    usages.append(chunk)
-                elif isinstance(chunk, Cutoff) and chunk.reached:
-                    ending["finish_reason"] = "length"
-                elif isinstance(chunk, Cutoff):
-                    headers["X-Max-Seconds"] = f"{chunk.seconds / body.speed:g}"
-            if chunks is None:
-                yield encoder.finish()
-            elif sound := [chunk for chunk in chunks if isinstance(chunk, Audio)]:
-                yield await encoder.add(sound)
-
-    async def as_events() -> AsyncIterator[bytes]:
-        def delta(data: bytes) -> bytes:
-            return sse({"type": "speech.audio.delta", "audio": data}) if data else b""
-
-        align = Aligned()
-        async for data in file():
-            yield delta(align(data))
-        read, written = sum(usage.input_tokens for usage in usages), sum(usage.output_tokens for usage in usages)
-        usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-        yield delta(align(b"", last=True)) + sse({"type": "speech.audio.done", "usage": usage, **ending})
-
-    if body.stream_format == "sse":
-        return event_stream(as_events())
+    streamed = asked is not None or not (omni or format in ("wav", "flac"))
+    live = asked is not None or (streamed and format == "pcm")
+    spoken = await Spoken.start(request.scope, body, await prepare(mesh, body), streamed, live)
+    if asked == "sse":
+        return _as_events(spoken, format, omni)
     if streamed:
-        return Stream(file(), encoder.media_type, headers=headers)
-    content = b"".join([data async for data in file()])
-    return Response(content, 200, headers | {"X-Finish-Reason": ending["finish_reason"]}, encoder.media_type)
+        return Stream(spoken.pieces(), spoken.media_type, headers=spoken.headers)
+    content, usage = await spoken.whole(), spoken.usage(detailed=False)
+    headers = spoken.headers | {"X-Finish-Reason": spoken.ending["finish_reason"]}
+    if omni:
+        usage |= {"input_text_tokens": usage["input_tokens"], "input_audio_tokens": 0}
+        headers |= {f"X-VLLM-OMNI-{key.replace('_', '-').upper()}": str(count) for key, count in usage.items()}
+    return Response(content, 200, headers, spoken.media_type)

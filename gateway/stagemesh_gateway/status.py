@@ -1,13 +1,17 @@
 """The routes that describe the mesh: models, workers, load and health."""
 
+import time
+
 from fastapi import Request, Response
 from pydantic import BaseModel
 
 from stagemesh.bus.calls import unreachable
 from stagemesh.bus.registry import unserved
+from stagemesh.bus.timeline import of_request
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model
 from stagemesh.observe.metrics import Page
+from stagemesh_gateway import dialect
 from stagemesh_gateway.generation import Json
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.replies import json_reply
@@ -20,37 +24,54 @@ class LoadQuery(BaseModel):
     stage: str
 
 
+class TimelineQuery(BaseModel):
+    request: str | None = None
+
+
 def _connected(request: Request) -> Mesh:
     if not (mesh := Mesh.of(request)).client.bus.nc.is_connected:
         raise unreachable()
     return mesh
 
 
-def _card(model: Model) -> Json:
+def _card(model: Model, omni: bool) -> Json:
     nodes = model.nodes.values()
     loras = [name for node in nodes for name in node.description.loras]
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": int(model.created),
-        "owned_by": "stagemesh",
-        "input_modalities": sorted({"text", *(kind for node in nodes for kind in node.description.accepts)}),
-        "output_modalities": model.outputs,
-        "stages": {name: node.inputs for name, node in model.nodes.items()},
-    } | ({"canvas": model.canvas, "loras": loras} if model.canvas else {})
+    return (
+        {
+            "id": model.name,
+            "object": "model",
+            "created": int(model.created),
+            "owned_by": "stagemesh",
+            "input_modalities": sorted({"text", *(kind for node in nodes for kind in node.description.accepts)}),
+            "output_modalities": model.outputs,
+            "tasks": model.tasks,
+            "parameters": sorted({name for node in nodes for name in node.description.parameters}),
+            "stages": {name: node.inputs for name, node in model.nodes.items()},
+        }
+        | ({"canvas": model.canvas, "loras": loras} if model.canvas else {})
+        | (dialect.model_card(model) if omni else {})
+    )
 
 
 async def models(request: Request) -> Response:
-    served = sorted(Mesh.of(request).client.registry.models().items())
-    return json_reply({"object": "list", "data": [_card(model) for _, model in served]})
+    mesh = Mesh.of(request)
+    cards = [_card(model, mesh.settings.omni) for _, model in sorted(mesh.models().items())]
+    return json_reply({"object": "list", "data": cards})
 
 
 async def model(request: Request) -> Response:
-    return json_reply(_card(Mesh.of(request).model(request.path_params["name"])))
+    mesh = Mesh.of(request)
+    return json_reply(_card(mesh.model(request.path_params["name"]), mesh.settings.omni))
 
 
 async def mesh(request: Request) -> Response:
     return json_reply(await _connected(request).client.registry.snapshot())
+
+
+async def timeline(request: Request) -> Response:
+    client, name = _connected(request).client, request.query_params.get("request", "")[:100]
+    return json_reply({"stays": await of_request(client.bus, client.registry.present(), name), "now": time.time()})
 
 
 async def load(request: Request) -> Response:

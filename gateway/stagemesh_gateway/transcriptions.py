@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 from fastapi import Request, Response
 
 from stagemesh.errors import RequestError
-from stagemesh.messages import Segment, Transcript
+from stagemesh.graph import Work
+from stagemesh.messages import Audio, Segment, Transcript
 from stagemesh_gateway import budget
 from stagemesh_gateway.bodies import TranscriptionBody
 from stagemesh_gateway.generation import Json, token_logprob
@@ -15,6 +16,7 @@ from stagemesh_gateway.media import Decoder
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import read_form
 from stagemesh_gateway.replies import event_stream, json_reply, sse
+from stagemesh_gateway.served import Served
 
 
 async def _read_form(request: Request) -> tuple[TranscriptionBody, bytes]:
@@ -31,15 +33,19 @@ async def _read_form(request: Request) -> tuple[TranscriptionBody, bytes]:
     return body, file[0]
 
 
-async def create(request: Request) -> Response:
-    mesh, (body, data) = Mesh.of(request), await _read_form(request)
-    model, params = mesh.model(body.model), body.params()
+async def prepare(served: Served, body: TranscriptionBody, data: bytes) -> Work:
+    model, params = served.model(body.model), body.params()
     if params.pop("response_format", None) in ("srt", "vtt", "verbose_json"):
         params["timestamps"] = True
     plan = model.plan("transcription", {"audio"}, ["transcript"], params)
-    audio = await budget.decode(Decoder(mesh.settings).audio, data, "file", model.sample_rate)
-    duration = len(audio.samples) / audio.rate
-    events = await mesh.call(request, model, "transcription", plan, [audio], body.seed)
+    audio = await budget.decode(Decoder(served.settings).audio, data, "file", model.sample_rate)
+    return Work.of(model, "transcription", plan, [audio], body.seed)
+
+
+async def create(request: Request) -> Response:
+    mesh, (body, data) = Mesh.of(request), await _read_form(request)
+    events = await mesh.call(request.scope, work := await prepare(mesh, body, data))
+    (duration,) = (audio.seconds for audio, _ in work.choices if isinstance(audio, Audio))
     windows = (chunk async for _, _, chunks in events for chunk in chunks or () if isinstance(chunk, Transcript))
     if body.stream:
         return event_stream(_stream(body, windows))

@@ -24,6 +24,7 @@ from stagemesh.messages import Brief, Clip, Params, Progress
 from stagemesh.observe.traces import Span
 from stagemesh.settings import Settings
 from stagemesh_gateway import briefs, budget
+from stagemesh_gateway.generation import Json
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.video_store import Attempt, Changed, VideoJob
 
@@ -36,14 +37,13 @@ DENOISED = 95  # percent; decoding is the rest
 
 
 async def prepare(
-    settings: Settings, model: Model, job: VideoJob, uploads: briefs.Uploads
+    settings: Settings, model: Model, prompt: str, params: Json, by_stage: dict[str, Json], uploads: briefs.Uploads
 ) -> tuple[Plan, Brief, Params]:
-    params = msgspec.convert(job.params, Params).given()
-    plan = model.plan("video", set(), ["video"], params, job.stage_params)
+    plan = model.plan("video", set(), ["video"], params, by_stage)
     canvas = model.canvas
     assert canvas
     most = canvas.max_frames + canvas.frame_multiple  # enough to tell that it is too long
-    brief = await budget.decode(briefs.decode, settings, job.prompt, uploads, most)
+    brief = await budget.decode(briefs.decode, settings, prompt, uploads, most)
     return plan, brief, model.fit(plan, brief)
 
 
@@ -112,7 +112,7 @@ class _Making:
 
     async def run(self) -> None:
         job, settings = self._job, self._mesh.settings
-        if not (model := self._mesh.client.registry.models().get(job.model)):
+        if not (model := self._mesh.models().get(job.model)):
             return await self._save(status="queued") if job.status != "queued" else None
         try:
             return await self._store(await self._make(model))
@@ -140,7 +140,8 @@ class _Making:
     async def _follow(self, model: Model, span: Span) -> Clip:
         job, client, clip = self._job, self._mesh.client, None
         stored = b"".join([piece async for piece in self._mesh.videos.files.read(f"{job.id}.input", 0, job.input_size)])
-        plan, brief, _ = await prepare(self._mesh.settings, model, job, msgspec.msgpack.decode(stored))
+        params, uploads = msgspec.convert(job.params, Params).given(), msgspec.msgpack.decode(stored)
+        plan, brief, _ = await prepare(self._mesh.settings, model, job.prompt, params, job.stage_params, uploads)
         attempt = job.attempt
         if attempt and attempt.fingerprint == model.fingerprint and await client.is_under_way(attempt.id):
             await self._save()  # from here on, an earlier holder's writes fail

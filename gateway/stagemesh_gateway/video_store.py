@@ -66,26 +66,21 @@ class VideoJob(msgspec.Struct):
     def media_type(self) -> str:
         return MEDIA_TYPES[self.params["container"]]
 
-    def shown(self) -> dict[str, Any]:
-        same = (
-            "id",
-            "model",
-            "prompt",
-            "status",
-            "progress",
-            "created_at",
-            "completed_at",
-            "expires_at",
-            "error",
-            "seed",
-            "fps",
-        )
+    def shown(self, omni: bool) -> dict[str, Any]:
+        same = "id", "model", "prompt", "status", "progress", "created_at", "completed_at", "expires_at", "error"
         duration = self.frames and self.frames / self.fps
-        return {name: getattr(self, name) for name in same} | {
+        shown = {name: getattr(self, name) for name in same} | {
             "object": "video", "size": f"{self.width}x{self.height}" if self.width and self.height else "auto",
             "seconds": f"{self.params.get('seconds') or round(duration or 0, 2):g}", "remixed_from_video_id": None,
-            "num_frames": self.frames, "duration_s": duration, "media_type": self.media_type,
-            "file_name": f"{self.id}.{self.params['container']}",
+            "seed": self.seed, "fps": self.fps, "num_frames": self.frames, "duration_s": duration,
+            "media_type": self.media_type, "file_name": f"{self.id}.{self.params['container']}",
+        }  # fmt: skip
+        if not omni:
+            return shown
+        return shown | dict.fromkeys(("metrics", "peak_memory_mb", "action")) | {
+            "quality": self.params.get("quality", "default"), "stage_durations": {},
+            "inference_time_s": self.completed_at and self.completed_at - self.created_at,
+            "error": self.error and self.error | {"code": 500 if self.error["code"] == "server_error" else 400},
         }  # fmt: skip
 
 

@@ -17,6 +17,7 @@ from fastapi import Request, Response
 from nats.js import api
 from nats.js.errors import NotFoundError, ObjectDeletedError
 
+from stagemesh import typos
 from stagemesh.bus.calls import cancellable, ride_out
 from stagemesh.errors import RequestError
 from stagemesh.graph import Model
@@ -24,10 +25,13 @@ from stagemesh.messages import Audio
 from stagemesh.settings import MB
 from stagemesh_gateway import budget
 from stagemesh_gateway.bodies import VoiceBody
+from stagemesh_gateway.fetch import Fetcher, from_base64
+from stagemesh_gateway.generation import Json
 from stagemesh_gateway.media import Decoder
 from stagemesh_gateway.mesh import Mesh
 from stagemesh_gateway.parsing import read_form
 from stagemesh_gateway.replies import json_reply
+from stagemesh_gateway.served import Served
 
 OPENAI_VOICES = (
     "alloy", "ash", "ballad", "coral", "echo", "fable", "onyx", "nova", "sage", "shimmer", "verse", "marin", "cedar",
@@ -67,7 +71,7 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
-def decode_reference(mesh: Mesh, data: bytes, param: str, rate: int) -> Audio:
+def decode_reference(mesh: Served, data: bytes, param: str, rate: int) -> Audio:
     # Encoders pad a recording a little, and that must not push one of the stated length over the limit.
     audio = Decoder(mesh.settings.model_copy(update={"max_audio_seconds": LONGEST}), slack=0.2).audio(data, param, rate)
     if len(audio.samples) < SHORTEST * rate * 0.99:
@@ -101,14 +105,14 @@ async def _find(mesh: Mesh, name: str) -> tuple[Voice, bytes] | None:
     return Voice.of(found.info), found.data or b""
 
 
-async def resolve(mesh: Mesh, model: Model, name: str | None, param: str) -> dict[str, Any]:
+async def resolve(mesh: Served, model: Model, name: str | None, param: str) -> dict[str, Any]:
     """One of the model's own voices, or an uploaded one, or one of OpenAI's names, which are dealt out over its own."""
     if name is None:
         return {}
     own, cloner, key = model.voices, model.honouring("ref_audio"), _key(name)
     if known := name if name in own else next((voice for voice in own if _key(voice) == key), None):
         return {"voice": known}
-    if cloner and 0 < len(key) <= 256 and (found := await _find(mesh, name)):
+    if cloner and isinstance(mesh, Mesh) and 0 < len(key) <= 256 and (found := await _find(mesh, name)):
         voice, data = found
         if voice.embedding_dim:
             return {"speaker_embedding": np.frombuffer(data, "<f4").tolist()}
@@ -118,13 +122,27 @@ async def resolve(mesh: Mesh, model: Model, name: str | None, param: str) -> dic
         return {"voice": own[OPENAI_VOICES.index(key) % len(own)] if own else name}
     if own or model.honouring("task_type"):
         uploads = "" if cloner else " This model cannot use uploaded ones."
-        raise RequestError(f"Unknown voice {name[:100]!r}; /v1/audio/voices lists the voices.{uploads}", param)
+        listed = f"the voices are {', '.join(own)}, and" if 0 < len(own) < 12 else "the voices are"
+        advice = typos.hint(name, [*own, *OPENAI_VOICES]) or uploads
+        raise RequestError(f"Unknown voice {name[:100]!r}; {listed} those that /v1/audio/voices lists.{advice}", param)
     return {"voice": name}
+
+
+async def with_voice(mesh: Served, model: Model, params: Json, name: str | None, param: str) -> Json:
+    """`params` with the named voice, or with their `ref_audio` decoded."""
+    voice = await resolve(mesh, model, name, param)
+    if voice and "voice" not in voice and params.keys() & {"ref_audio", "speaker_embedding"}:
+        raise RequestError("Name an uploaded `voice`, or send a voice to clone, but not both.", param)
+    if (given := params.get("ref_audio")) and (cloner := model.honouring("ref_audio")):
+        is_url, rate = ":" in given[:16], cloner.sample_rate or 24000
+        data = await Fetcher(mesh.settings)(given, "ref_audio") if is_url else from_base64(given, "ref_audio")
+        params = params | {"ref_audio": await budget.decode(decode_reference, mesh, data, "ref_audio", rate)}
+    return voice | params
 
 
 async def listing(request: Request) -> Response:
     mesh, name = Mesh.of(request), request.query_params.get("model")
-    models = [mesh.model(name)] if name else list(mesh.client.registry.models().values())
+    models = [mesh.model(name)] if name else list(mesh.models().values())
     own = [voice for model in models for voice in model.voices]
     uploaded = await _stored(mesh) if not name or models[0].honouring("ref_audio") else []
     names = [*own, *(voice.name for voice in uploaded), *(OPENAI_VOICES if own else ())]
@@ -149,7 +167,7 @@ async def upload(request: Request) -> Response:
             "Send the file `audio_sample` with any `ref_text`, or else `speaker_embedding`.", "audio_sample"
         )
     voice.file_size, key = len(data), _key(body.name)
-    if any(key == _key(own) for model in mesh.client.registry.models().values() for own in model.voices):
+    if any(key == _key(own) for model in mesh.models().values() for own in model.voices):
         raise RequestError(f"A served model already has a voice named {body.name!r}.", "name")
     if len({key, *(_key(other.name) for other in await _stored(mesh))}) > mesh.settings.max_voices:
         raise RequestError(f"There are already {mesh.settings.max_voices} voices; delete one.", status=413)

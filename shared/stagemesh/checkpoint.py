@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stagemesh import typos
 from stagemesh.errors import SetupError
 
 # No code. The one pickle holds Qwen2.5-Omni's voices, and is read with `weights_only`.
@@ -16,6 +17,18 @@ PIPELINE = "model_index.json"  # a diffusers checkpoint, which has a folder for 
 # Such a checkpoint often holds its weights again: in one file at the top, and in other precisions.
 _COPIES = ["*.fp16*", "*.bf16*", "*.non_ema*"]
 SAMPLE = 1 << 16
+WELL_KNOWN = (  # only to suggest, in place of a mistyped name
+    "demo", "Tongyi-MAI/Z-Image-Turbo", "Qwen/Qwen-Image", "Qwen/Qwen-Image-Edit", "black-forest-labs/FLUX.1-dev",
+    "Qwen/Qwen3-Omni-30B-A3B-Instruct", "Qwen/Qwen2.5-Omni-7B", "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+    *(f"Qwen/Qwen3-TTS-12Hz-1.7B-{kind}" for kind in ("CustomVoice", "VoiceDesign", "Base")),
+)  # fmt: skip
+_CAUSES = {  # the hub's own messages run to many lines
+    "RepositoryNotFoundError": "it has no such model, or it is private and needs HF_TOKEN",
+    "GatedRepoError": "accept its terms on its page there, and set HF_TOKEN",
+    "RevisionNotFoundError": "it has no such revision",
+    "RemoteEntryNotFoundError": "it has no config.json or model_index.json there",
+    "LocalEntryNotFoundError": "it refused, or cannot be reached",
+}
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -122,8 +135,23 @@ class Checkpoint:
 
         parts = self.model.split("/")
         if len(parts) < 2 or parts[0] in ("", ".", ".."):
-            raise SetupError(f"{self.model!r} is not a preset, a file, a folder or a hub id such as owner/name")
+            message = f"{self.model!r} is not a preset, a file, a folder or a hub id such as owner/name."
+            raise SetupError(message + self._hint())
         try:
             yield "/".join(parts[:2]), "/".join(parts[2:])
         except (OSError, ValueError, EntryNotFoundError) as error:
-            raise SetupError(f"{self.model!r} is not on this disk, and the hub did not give it: {error}") from None
+            cause = _CAUSES.get(type(error).__name__) or str(error).strip().partition("\n")[0].rstrip(".")
+            message = f"{self.model!r} is not on this disk, and the hub did not give it: {cause}."
+            raise SetupError(message + self._hint()) from None
+
+    def _hint(self) -> str:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        cached = [one.name.removeprefix("models--").replace("--", "/") for one in Path(HF_HUB_CACHE).glob("models--*")]
+        cached = [one for one in cached if Path(HF_HUB_CACHE, f"models--{one.replace('/', '--')}", "refs").exists()]
+        known = [*WELL_KNOWN, *cached, *map(str, Path(self.model).parent.glob("*"))]
+        if self.model in known:
+            return ""
+        by_name = {one.rpartition("/")[2]: one for one in (*cached, *WELL_KNOWN)}
+        near = typos.nearest(self.model, known, 0.75) or by_name.get(typos.nearest(self.model, by_name, 0.75) or "")
+        return f" Did you mean `{near}`?" if near else ""

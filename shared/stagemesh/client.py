@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,8 +19,8 @@ from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import CLOSED, Log, Reader, Writer
 from stagemesh.bus.registry import Registry, unserved
 from stagemesh.errors import RequestError, cancelled, overloaded
-from stagemesh.graph import Model, Plan
-from stagemesh.messages import INPUT, Chunk, End, Modality, Request, Task
+from stagemesh.graph import Model, Work
+from stagemesh.messages import INPUT, Chunk, End, Event, Modality, Request
 
 _QUEUE_FULL = 10077
 CHECK_SECONDS = 4
@@ -28,22 +28,14 @@ REPLACED_SECONDS = 10  # that a request waits for a first replica of a version w
 
 
 @dataclass(frozen=True)
-class Call:
-    """One request for each (input, seed): OpenAI's choices. They spread over replicas like any other requests."""
+class Call(Work):
+    """Work on its way through the mesh. Its choices spread over replicas like any other requests."""
 
-    model: Model
-    task: Task
-    plan: Plan
-    choices: Sequence[tuple[Chunk, int]]
     durable: tuple[str, float] | None = None
     """The id and deadline of one request that outlives its reader. Another may take it up; only `abandon` ends it."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # of the first choice; the others add -1, -2 and so on
     trace: dict[str, str] = field(default_factory=dict)
     ticket: Ticket = field(default_factory=Ticket)
-
-
-Event = tuple[int, Modality, list[Chunk] | None]
-"""A choice, one of its outputs, and the next chunks of that, or None at its end."""
 
 
 def _durable(kept: str) -> Request:

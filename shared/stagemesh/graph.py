@@ -1,14 +1,23 @@
 """Pipelines as data, and the choice of stages for one request. No I/O."""
 
 import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from msgspec import Struct, field
 
+from stagemesh import typos
 from stagemesh.canvas import Canvas
 from stagemesh.errors import RequestError
-from stagemesh.messages import INPUT, Brief, Modality, Params, Step, Task
+from stagemesh.messages import INPUT, Brief, Chunk, Modality, Params, Step, Task
+
+GIVES: dict[Task, tuple[Modality, ...]] = {
+    "chat": ("text", "image"), "completion": ("text",), "speech": ("audio",), "transcription": ("transcript",),
+    "image": ("image",), "video": ("video",), "sound": ("audio",),
+}  # fmt: skip
 
 
 class StageSpec(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -47,7 +56,8 @@ class Pipeline(Struct, forbid_unknown_fields=True):
                 raise ValueError(f"stage {name!r} has no inputs")
             for source in stage.inputs:
                 if source != INPUT and source not in self.stages:
-                    raise ValueError(f"stage {name!r} reads {source!r}, which is not a stage")
+                    others = ", ".join(other for other in (INPUT, *self.stages) if other != name)
+                    raise ValueError(f"stage {name!r} reads {source!r}, which is not a stage; use one of: {others}")
         try:
             order = list(TopologicalSorter({name: stage.inputs for name, stage in self.stages.items()}).static_order())
         except CycleError as error:
@@ -124,6 +134,12 @@ class Model(Struct):
     def canvas(self) -> Canvas | None:
         return next((canvas for node in self.nodes.values() if (canvas := node.description.canvas)), None)
 
+    @property
+    def tasks(self) -> list[Task]:
+        """Those that a client can ask of it."""
+        made = {(task, node.output) for node in self.nodes.values() for task in node.description.tasks}
+        return [task for task, kinds in GIVES.items() if any((task, kind) in made for kind in kinds)]
+
     def honouring(self, parameter: str) -> Description | None:
         return next((n.description for n in self.nodes.values() if parameter in n.description.parameters), None)
 
@@ -172,7 +188,7 @@ class Model(Struct):
         for name, own in (by_stage or {}).items():
             if name not in steps:
                 message = f"This request runs no stage {name[:100]!r}; it runs {', '.join(steps)}."
-                raise RequestError(message, "stage_params")
+                raise RequestError(message + typos.hint(name, steps), "stage_params")
             for key, value in own.items():
                 if key not in able[name].description.parameters:
                     param = f"stage_params.{name}.{key}"
@@ -196,3 +212,23 @@ class Model(Struct):
                     raise RequestError(f"In this pipeline no image or video reaches {name!r}, only a prompt.", "image")
                 params = canvas.fit(step.params, Brief("its words") if shared and INPUT not in step.inputs else brief)
         return params
+
+
+def first_seed(seed: int | None) -> int:
+    return secrets.randbits(53) if seed is None else seed  # a video job shows it, and JavaScript must not round it
+
+
+@dataclass(frozen=True)
+class Work:
+    """A checked request, ready to run: once for each (input, seed), which are OpenAI's choices."""
+
+    model: Model
+    task: Task
+    plan: Plan
+    choices: Sequence[tuple[Chunk, int]]
+
+    @staticmethod
+    def of(model: Model, task: Task, plan: Plan, inputs: Sequence[Chunk], seed: int | None, n: int = 1) -> "Work":
+        """`n` choices of each input, seeded `seed`, `seed + 1` and so on."""
+        first = first_seed(seed)
+        return Work(model, task, plan, [(chunk, (first + i) % 2**63) for chunk in inputs for i in range(n)])

@@ -56,6 +56,8 @@ class Params(Struct, omit_defaults=True, forbid_unknown_fields=True):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     stop: list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    min_tokens: int | None = None
     ignore_eos: bool | None = None
     logprobs: int | None = None  # how many alternatives to list beside each token's own
     tools: list[dict[str, Any]] | None = None
@@ -78,6 +80,7 @@ class Params(Struct, omit_defaults=True, forbid_unknown_fields=True):
     speaker_embedding: list[float] | None = None
     x_vector_only_mode: bool | None = None
     non_streaming_mode: bool | None = None
+    initial_codec_chunk_frames: int | None = None
     negative_prompt: str | None = None  # this and the rest are for diffusion
     width: int | None = None
     height: int | None = None
@@ -278,6 +281,10 @@ class Usage(Chunk):
 
     input_tokens: int
     output_tokens: int
+
+
+Event = tuple[int, Modality, list[Chunk] | None]
+"""A choice, one of its outputs, and the next chunks of that, or None at its end."""
 
 
 class End(Struct, omit_defaults=True):

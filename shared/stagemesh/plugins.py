@@ -3,13 +3,15 @@
 from importlib.metadata import entry_points
 from typing import Any
 
+from stagemesh import typos
 from stagemesh.errors import SetupError
 
 
 def load(group: str, name: str) -> Any:
     found = entry_points(group=f"stagemesh.{group}")
     if name not in found.names:
-        raise SetupError(f"{name!r} is not among the installed {group}: {', '.join(sorted(found.names))}")
+        known = sorted(found.names)
+        raise SetupError(f"{name!r} is not among the installed {group}: {', '.join(known)}.{typos.hint(name, known)}")
     try:
         return found[name].load()
     except ModuleNotFoundError as error:

@@ -1,15 +1,24 @@
 """Settings. Each is also the environment variable `STAGEMESH_<NAME>`; docs/configuration.md lists them."""
 
+import os
+from collections import Counter
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, FilePath
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, FilePath, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
+from stagemesh import typos
 from stagemesh.errors import SetupError
 
 MB = 1 << 20
+_ELSEWHERE = ("revision", "set", "replicas", "stage", "platform", "models", "url")  # variables that are not fields
+
+
+def _is_slip(name: str, near: str) -> bool:
+    """One letter too many, too few or wrong, or some out of order."""
+    return (Counter(name) - Counter(near)).total() <= 1 and (Counter(near) - Counter(name)).total() <= 1
 
 
 class Settings(BaseSettings):
@@ -18,6 +27,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8091, ge=1, le=65535)
     api_key: str | None = None
+    omni: bool = False  # vLLM-Omni's defaults and reply shapes, where they are not OpenAI's
     allow_no_key: bool = False
     published_host: str | None = None  # where a container's port is published, which then counts instead of `host`
     public_url: str | None = None  # how clients reach the gateway, where its Host header does not say
@@ -64,6 +74,21 @@ class Settings(BaseSettings):
     timed_video_frames: int = Field(64, ge=2)
     media_networks: list[IPv4Network | IPv6Network] = []  # private networks that media URLs may reach
     expected_models: list[str] = []  # the models that /health is about; by default, all
+
+    @classmethod
+    def read(cls, **flags: Any) -> "Settings":
+        """Other programs set variables with this prefix, as Kubernetes does, so only a near miss counts as a typo."""
+        known = [*cls.model_fields, *_ELSEWHERE]
+        for name in (key[10:].lower() for key in os.environ if key.upper().startswith("STAGEMESH_")):
+            near = name not in known and typos.nearest(name, known, 0.75)
+            if near and _is_slip(name, near):
+                raise SetupError(f"STAGEMESH_{name.upper()} is not a setting. Did you mean STAGEMESH_{near.upper()}?")
+        try:
+            return cls(**{name: value for name, value in flags.items() if value is not None})
+        except ValidationError as errors:
+            raise SetupError("; ".join(f"setting {e['loc'][0]}: {e['msg']}" for e in errors.errors())) from None
+        except SettingsError as error:
+            raise SetupError(f"{error}; lists are written as JSON") from None
 
     def check_exposure(self) -> None:
         host = self.published_host or self.host

@@ -20,6 +20,7 @@ from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
+from stagemesh import typos
 from stagemesh.checkpoint import Checkpoint
 from stagemesh.errors import EngineDead, RequestError, SetupError
 from stagemesh.graph import Description, StageSpec
@@ -55,10 +56,8 @@ class Context:
 
     def options(self, kind: type[T]) -> T:
         hidden = () if kind is RuntimeOptions else RuntimeOptions.__struct_fields__
-        try:
-            return msgspec.convert({k: v for k, v in self.spec.options.items() if k not in hidden}, kind, str_keys=True)
-        except msgspec.ValidationError as error:
-            raise SetupError(f"options of stage {self.name!r}: {error}") from None
+        own = {key: value for key, value in self.spec.options.items() if key not in hidden}
+        return typos.convert(own, kind, f"options of stage {self.name!r}")
 
     def model_path(self, parts: Sequence[str] = ("*",), code: bool = False) -> Path:
         if not self.spec.model:

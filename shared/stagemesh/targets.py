@@ -10,7 +10,7 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
-from stagemesh import plugins
+from stagemesh import plugins, typos
 from stagemesh.checkpoint import Checkpoint
 from stagemesh.errors import SetupError
 from stagemesh.graph import Pipeline, StageSpec
@@ -46,11 +46,15 @@ def resolve(target: str, revision: str | None = None) -> Pipeline:
     return pipeline
 
 
-def _read(file: Path) -> Pipeline:
+def read_yaml(file: Path) -> Any:
     try:
-        pipeline = msgspec.convert(yaml.load(file.read_bytes(), _Loader), Pipeline)
-    except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
-        raise SetupError(f"{file}: {error}") from None
+        return yaml.load(file.read_bytes(), _Loader)
+    except (OSError, yaml.YAMLError) as error:
+        raise SetupError(f"{file}: {' '.join(str(error).split())}") from None
+
+
+def _read(file: Path) -> Pipeline:
+    pipeline = typos.convert(read_yaml(file), Pipeline, str(file))
     for stage in pipeline.stages.values():
         if stage.model and (beside := file.parent / Path(stage.model).expanduser()).exists():
             stage.model = str(beside)
@@ -126,19 +130,39 @@ def replicas(
     ]
 
 
+def nest(keys: Sequence[str], value: Any) -> Any:
+    return {keys[0]: nest(keys[1:], value)} if keys else value
+
+
+def merge(base: dict[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """In place, and to any depth."""
+    for key, value in over.items():
+        below = base[key] if isinstance(base.get(key), dict) else {}
+        base[key] = merge(dict(below), value) if isinstance(value, Mapping) else value
+    return base
+
+
+def read_assignment(assignment: str) -> tuple[str, list[str], Any]:
+    path, equals, value = assignment.partition("=")
+    prefix, slash, rest = path.rpartition("/")
+    stage, *keys = rest.split(".")
+    if not equals or not keys:
+        raise SetupError(f"--set takes STAGE.OPTION=VALUE, not {assignment!r}")
+    try:
+        return prefix + slash + stage, keys, yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise SetupError(f"--set {assignment}: {' '.join(str(error).split())}") from None
+
+
 def override(pipelines: Sequence[Pipeline], assignments: Sequence[str]) -> None:
     """Applies each STAGE.OPTION=VALUE, where OPTION may be dotted and VALUE is YAML."""
     for assignment in assignments:
-        path, equals, value = assignment.partition("=")
-        prefix, slash, rest = path.rpartition("/")
-        stage, *keys = rest.split(".")
-        if not equals or not keys:
-            raise SetupError(f"--set takes STAGE.OPTION=VALUE, not {assignment!r}")
-        pipeline, name = find_stage(pipelines, prefix + slash + stage)
+        stage, keys, value = read_assignment(assignment)
+        pipeline, name = find_stage(pipelines, stage)
         options = pipeline.stages[name].options
         try:
             for key in keys[:-1]:
                 options = options.setdefault(key, {})
-            options[keys[-1]] = yaml.safe_load(value)
-        except (yaml.YAMLError, TypeError, AttributeError) as error:
+            options[keys[-1]] = value
+        except (TypeError, AttributeError) as error:
             raise SetupError(f"--set {assignment}: {error}") from None

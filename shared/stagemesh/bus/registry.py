@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import nats.errors
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 MODELS, WORKERS = "sm-models", "sm-workers"
 HEARTBEAT, PRESENCE = 2.0, 8.0
+T = TypeVar("T")
 
 
 class Listing(Struct):
@@ -96,6 +97,18 @@ async def announce(bus: Bus, listings: list[Listing], status: Callable[[], Worke
         with suppress(nats.errors.Error):
             await subscription.unsubscribe()
             await cancellable(workers.delete(key))
+
+
+async def ask_each(bus: Bus, workers: list[WorkerInfo], topic: str, kind: type[T], data: bytes = b"") -> list[T]:
+    """The answers that come within a second."""
+
+    async def ask(worker: WorkerInfo) -> T | None:
+        try:
+            return msgspec.msgpack.decode((await bus.nc.request(f"sm.{topic}.{worker.id}", data, 1)).data, type=kind)
+        except nats.errors.Error:
+            return None
+
+    return [answer for answer in await asyncio.gather(*map(ask, workers)) if answer is not None]
 
 
 class Registry:
@@ -187,16 +200,8 @@ class Registry:
 
     async def workers(self, stage: str | None = None) -> list[WorkerInfo]:
         """The workers that answer now, each with what it is doing at this moment."""
-
-        async def ask(info: WorkerInfo) -> WorkerInfo | None:
-            try:
-                reply = await self._bus.nc.request(f"sm.worker.{info.id}", timeout=1)
-            except nats.errors.Error:
-                return None
-            return msgspec.msgpack.decode(reply.data, type=WorkerInfo)
-
         asked = [one for one in self.present() if stage in (None, *one.stages)]
-        answers = filter(None, await asyncio.gather(*map(ask, asked)))
+        answers = await ask_each(self._bus, asked, "worker", WorkerInfo)
         return sorted(answers, key=lambda info: (info.pipeline, info.stages, info.id))
 
     def starting(self) -> list[str]:

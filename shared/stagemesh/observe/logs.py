@@ -1,14 +1,16 @@
 """The log's format, and what is kept out of it."""
 
 import logging
+import os
 import traceback
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from stagemesh.settings import Settings
+if TYPE_CHECKING:
+    from stagemesh.settings import Settings
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 """Of the request that the present task works for."""
@@ -27,7 +29,15 @@ class _Json(logging.Formatter):
         return msgspec.json.encode({k: v for k, v in line.items() if v is not None}, enc_hook=str).decode()
 
 
-def configure(settings: Settings) -> None:
+def quiet_libraries() -> None:
+    """Call it before they are imported."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns about valid keys in the published configs
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")  # these two warn of torchao's internals, as it is imported
+    os.environ.setdefault("TORCH_LOGS", "-torch.utils._pytree")
+
+
+def configure(settings: "Settings") -> None:
     for name in ("stagemesh", "stagemesh_gateway"):
         logging.getLogger(name).setLevel(settings.log_level.upper())
     if settings.log_format == "json":
@@ -36,7 +46,7 @@ def configure(settings: Settings) -> None:
             handler.setFormatter(_Json())
 
 
-def guard(settings: Settings) -> None:
+def guard(settings: "Settings") -> None:
     """From here on an exception is logged as its type and its frames. Its text may quote a prompt."""
     make = logging.getLogRecordFactory()
 

@@ -151,7 +151,7 @@ class Host:
 
     async def start(self) -> None:
         """Returns once the stage is loaded and warm."""
-        await self.loaded
+        await asyncio.shield(self.loaded)
         if example := self.stage.example():
             outputs: asyncio.Queue[Output] = asyncio.Queue()
             request = Request("warm-up", "", example.task, {self.name: Step([INPUT], example.params)}, 0, 0)
@@ -189,6 +189,14 @@ class Host:
 
     def close(self) -> None:
         self.inbox.put(self._close)
+
+    async def unload(self) -> None:
+        """Closes it in a process that lives on, and so must get the memory back."""
+        await asyncio.wait([self.loaded])
+        if not (self.loaded.exception() or self.stopped.done()):
+            await self.call(self._unload)
+            self.close()
+            await self.stopped
 
     def _deliver(self, job: Job, output: Output) -> None:
         if sink := self.sinks.get(job):

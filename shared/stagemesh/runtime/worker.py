@@ -11,24 +11,23 @@ from contextlib import suppress
 import msgspec
 
 from stagemesh import heap, targets
-from stagemesh.bus import census, jobs, wire
+from stagemesh.bus import census, jobs, timeline, wire
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import CLOSED, Log
 from stagemesh.bus.registry import Listing, WorkerInfo, announce
 from stagemesh.bus.saves import Saves
 from stagemesh.connector import Handle, Stale
-from stagemesh.graph import Node, Pipeline, StageSpec
+from stagemesh.graph import Node, Pipeline
 from stagemesh.messages import FORMAT, Request
 from stagemesh.observe import logs, traces
 from stagemesh.runtime import watchdog
 from stagemesh.runtime.assignment import Assignment
-from stagemesh.runtime.cpu import Cores, spin_briefly
 from stagemesh.runtime.desk import Desk, answer_probes
 from stagemesh.runtime.host import Host
+from stagemesh.runtime.loading import load_stages
 from stagemesh.runtime.orphans import Orphans
 from stagemesh.runtime.sleeper import Loading, Sleeper
 from stagemesh.runtime.suspects import Floor
-from stagemesh.runtime.visit import Meters
 from stagemesh.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -74,6 +73,9 @@ class Worker:
         if any(host.stage.saves for host in self._hosts.values()):
             await self._saves.open(self._bus)
         await census.take_part(self._bus)
+        await timeline.take_part(
+            self._bus, lambda: (stay for one in self._hosts.values() for stay in one.meters.recent)
+        )
         listings = list(map(self._listing, self._hosts))
         async with asyncio.TaskGroup() as group:
             upkeep = [group.create_task(queue.keep_up()) for queue in self._queues.values()]
@@ -137,21 +139,6 @@ class Worker:
             assignment.delivery.abandon()
 
 
-def _neighbours(pipeline: Pipeline, stages: list[str], name: str, settings: Settings) -> list[tuple[str, StageSpec]]:
-    """`serve` lists every replica on the machine. Without it, the stages of one checkpoint are taken to share one."""
-    if settings.replica_list:
-        replicas = msgspec.json.decode(settings.replica_list.read_bytes(), type=list[tuple[str, StageSpec]])
-        own = [i for i, (label, _) in enumerate(replicas) if label == f"{pipeline.name}/{name}"]
-        del replicas[own[pipeline.stages[name].options.get("replica", 0) % len(own)]]
-        return replicas
-    model = pipeline.stages[name].model
-    return [
-        (other, spec)
-        for other, spec in pipeline.stages.items()
-        if other != name and (other in stages or (settings.shared_gpu and spec.model == model))
-    ]
-
-
 async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None:
     heap.keep_warm()
     traces.start(f"stagemesh {pipeline.name}/{','.join(stages)}")
@@ -161,16 +148,8 @@ async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None
     if settings.probe_port:
         await answer_probes(settings.probe_port, lambda: ready.is_set() and bus.nc.is_connected and not drain.is_set())
     bus = await Bus.connect(settings)
-    hosts = {}
-    tell = log.debug if settings.replica_list else log.info  # `serve` does that itself
-    for name in stages:  # one by one: imports and model loaders are not thread-safe
-        spec, neighbours = pipeline.stages[name], _neighbours(pipeline, stages, name, settings)
-        if any(other.model == spec.model for _, other in neighbours):
-            spin_briefly()
-        tell("loading %s/%s", pipeline.name, name)
-        hosts[name] = Host(Meters(pipeline.name, name), spec, Cores(settings.data_dir), neighbours)
-        await hosts[name].start()
-    tell("ready for jobs")
+    hosts: dict[str, Host] = {}
+    await load_stages(pipeline, stages, settings, hosts)
     logs.guard(settings)
 
     def interrupt() -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from stagemesh.errors import RequestError
 from stagemesh.graph import Description
-from stagemesh.messages import Audio, Chunk, Conversation, Tensor, Text, Usage
+from stagemesh.messages import Audio, Chunk, Conversation, Tensor, Text, ToolCall, Usage
 from stagemesh.stage import GeneratorStage, Options
 
 
@@ -83,6 +83,35 @@ class Words(Toy):
 
 class Senses(Words):
     description = Description(("chat",), ("image", "audio", "video"), parameters=("max_tokens",))
+
+
+class Mirror(Toy):
+    """Says what it was shown. If it has tools and the user spoke last, it calls each."""
+
+    description = Description(
+        ("chat",), ("image", "audio"), None, ("max_tokens", "tools", "tool_choice"), sample_rate=8000, context_length=40
+    )
+
+    @staticmethod
+    def _seen(message):
+        parts = [
+            part.text or (f"<{part.audio.seconds:.1f}s>" if part.audio else f"<{part.image.pixels.shape[1]}px>")
+            for part in message.parts
+        ]
+        calls = ["{name}{arguments}".format(**call["function"]) for call in message.tool_calls or ()]
+        return f"{message.role}:{''.join(parts + calls)}"
+
+    async def run(self, job, inputs):
+        (messages,) = [chunk.messages async for chunk in inputs]
+        if len(messages) > self.description.context_length:
+            raise RequestError("Too long.", "messages", code="context_length_exceeded")
+        yield Usage(len(messages), 0)
+        if job.params.tools and messages[-1].role == "user":
+            for i, tool in enumerate(job.params.tools):
+                yield Text("", calls=[ToolCall(i, f"call_{i}", tool["function"]["name"], '{"a"')])
+                yield Text("", calls=[ToolCall(i, arguments=f": {i}}}")])
+        else:
+            yield Text(" | ".join(self._seen(message)[:60] for message in messages))
 
 
 class Tally(Chunk):

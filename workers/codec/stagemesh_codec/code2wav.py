@@ -8,7 +8,7 @@ import torch
 
 from stagemesh.graph import Description
 from stagemesh.memory import Claim
-from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Usage
+from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Task, Usage
 from stagemesh.nn import placement
 from stagemesh.nn.placement import DeviceOptions
 from stagemesh.stage import Context, Example, Job, Stage
@@ -40,7 +40,8 @@ class Code2Wav(Stage):
         self._cost = 1e-4  # the seconds that a frame has lately taken. On a slow CPU, that sets a step's size
         self._free = list(reversed(range(self.slots)))
         self._streams: dict[Job, _Stream] = {}
-        self.description = Description(("chat",) if self._codec.omni else ("chat", "speech"))
+        tasks: tuple[Task, ...] = ("chat",) if self._codec.omni else ("chat", "speech")
+        self.description = Description(tasks, parameters=("initial_codec_chunk_frames",))
 
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
@@ -82,6 +83,8 @@ class Code2Wav(Stage):
             return min(available, far, LONGEST), False
         if unheard > 0:
             return min(available, unheard), True
+        if not unheard and (first := stream.job.params.initial_codec_chunk_frames):
+            return min(available, first, LONGEST) * (available >= first or stream.input_ended), True
         in_hand = (stream.listener.dry_at - now) * RATE / self._seating.rate
         return frames_to_decode(available, stream.input_ended, -unheard, in_hand, LONGEST), True
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from piper import PiperConfig, PiperVoice
 
+from stagemesh.clauses import Clauses, without_markdown
 from stagemesh.errors import RequestError
 from stagemesh.graph import Description
 from stagemesh.messages import Chunk, Params, Text, Usage
 from stagemesh.stage import Context, Example, GeneratorStage, Job
-from stagemesh_codec.clauses import Clauses, without_markdown
 from stagemesh_codec.piper_graph import Piece, PiperLatents, PiperOptions, Voice
 
 FRAMES_PER_CHUNK = 256  # 200 KB: it travels inside its message, and so outlives this worker

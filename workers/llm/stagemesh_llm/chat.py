@@ -17,7 +17,7 @@ from stagemesh_llm.text import Detokenizer, StopStrings, Vocabulary
 
 SAMPLING = (
     "max_tokens", "temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty",
-    "logit_bias", "stop", "ignore_eos", "logprobs",
+    "logit_bias", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "logprobs",
 )  # fmt: skip
 
 
@@ -45,7 +45,9 @@ class Reply:
             job.emit(Usage(sequence.prompt_tokens, 0))
         finish = self._engine.finish_reason(sequence)
         ended = finish == "stop"
-        text, stopped = self._stops.push("" if ended else self._detokenizer.push(token.id), last=finish is not None)
+        text, stopped = "" if ended else self._detokenizer.push(token.id), False
+        if len(sequence.output) > (sequence.params.min_tokens or 0):
+            text, stopped = self._stops.push(text, last=finish is not None)
         chunk = Text(text, token.id, finish="stop" if stopped else finish, state=token.state)
         if token.logprobs and not ended:
             chunk.logprobs = self._vocabulary.logprobs(token.logprobs)
@@ -155,6 +157,7 @@ class ChatStage(EngineStage):
     def _sequence(self, job: Job, inputs: list[list[Chunk]]) -> Sequence:
         params = self._params(job)
         self.engine.check_ids(params.logit_bias or (), "logit_bias")
+        self.engine.check_ids(params.stop_token_ids or (), "stop_token_ids")
         structure = self.engine.structure(params, self._prompter.template(params))
         prompt = self._input(job, inputs, params)
         room = self.engine.context_length - len(prompt.ids)
@@ -162,10 +165,10 @@ class ChatStage(EngineStage):
             raise too_long(len(prompt.ids), self.engine, "messages" if job.task == "chat" else "prompt")
         if room < (job.params.max_tokens or 0):
             raise too_long(len(prompt.ids), self.engine, "max_tokens", f" and asks for {job.params.max_tokens} more")
-        ends = frozenset() if params.ignore_eos else self._end_tokens
-        return Sequence(
-            job, prompt, params, min(room, params.max_tokens or room), ends, lambda _: None, structure=structure
-        )
+        if (most := min(room, params.max_tokens or room)) < (params.min_tokens or 0):
+            raise RequestError(f"`min_tokens` is more than the {most} tokens that the reply may have.", "min_tokens")
+        ends = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._end_tokens)
+        return Sequence(job, prompt, params, most, ends, lambda _: None, structure=structure)
 
     def _input(self, job: Job, inputs: list[list[Chunk]], params: Params) -> Input:
         """The text of earlier stages is the user's next message, or continues a completion's prompt."""

@@ -141,7 +141,9 @@ class VllmEngine(Engine):
                 **settings, top_p=max(1e-9, 1 if params.top_p is None else params.top_p), seed=sequence.job.seed,
                 max_tokens=sequence.max_tokens - len(prefilled), stop_token_ids=list(sequence.end_tokens),
                 structured_outputs=sequence.structure and sequence.structure.grammar,
-                ignore_eos=not sequence.end_tokens, skip_reading_prefix_cache=sequence.keeps_prompt or None,
+                min_tokens=max(0, (params.min_tokens or 0) - len(prefilled)),
+                ignore_eos=bool(params.ignore_eos) or not sequence.end_tokens,
+                skip_reading_prefix_cache=sequence.keeps_prompt or None,
                 extra_args=extra or None, detokenize=False, output_kind=RequestOutputKind.DELTA,
             )  # fmt: skip
         except (ValueError, VLLMValidationError) as error:

@@ -52,6 +52,8 @@ def _adjust(row: Tensor, sequence: Sequence) -> None:
     params = sequence.params
     if params.logit_bias:
         row[list(params.logit_bias)] += row.new_tensor(list(params.logit_bias.values()))
+    if len(sequence.output) < (params.min_tokens or 0):
+        row[[token for token in sequence.end_tokens if token < len(row)]] = -torch.inf
     if (penalty := params.repetition_penalty or 1) != 1:
         seen = list({*(sequence.input.ids if sequence.input.embeds is None else ()), *sequence.output})
         row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)

@@ -68,6 +68,8 @@ class TalkerStage(Stage):
             self.talker = talker = self.load(path, Weights.open(path, device), options)
             size = cache_size(talker.decoder.shape, talker.place, options.slots, options.cache_mb, budget)
             self.frames = Frames(talker, options.slots, size, options.graphs)
+        own = *self.description.parameters, "min_tokens", "stop_token_ids"
+        self.description = msgspec.structs.replace(self.description, parameters=own)
         self.slots, self._defaults = options.slots, options.defaults.given()
         if unknown := set(self._defaults) - (set(self.description.parameters) - {"voice", "ref_audio"}):
             raise SetupError(f"stage {context.name!r} cannot honour these `defaults`: {', '.join(sorted(unknown))}")
@@ -90,6 +92,11 @@ class TalkerStage(Stage):
         talker, asked = self.talker, self._defaults | job.params.given()
         job.params = Params(**asked)
         values = talker.defaults | asked
+        # Clients of vLLM-Omni spell out what a talker does in any case.
+        if asked.get("min_tokens", 0) > talker.least_frames:
+            raise RequestError(f"This talker's `min_tokens` can be {talker.least_frames} at most.", "min_tokens")
+        if set(asked.get("stop_token_ids", ())) - set(talker.ends):
+            raise RequestError(f"This talker stops only at {sorted(talker.ends)}.", "stop_token_ids")
         first = rest = Rule.of(values["temperature"], values["top_k"], values["top_p"], len(talker.table))
         if talker.predictor:
             temperature = values["subtalker_temperature"]

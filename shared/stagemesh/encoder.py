@@ -20,6 +20,8 @@ FORMATS = {  # container, codec, bits a second, Content-Type
     "flac": ("flac", "flac", 0, "audio/flac"),
     "wav": ("wav", "pcm_s16le", 0, "audio/wav"),
     "pcm": ("s16le", "pcm_s16le", 0, "audio/pcm"),
+    "pcmu": ("mulaw", "pcm_mulaw", 0, "audio/pcmu"),
+    "pcma": ("alaw", "pcm_alaw", 0, "audio/pcma"),
 }
 
 
@@ -38,11 +40,8 @@ class Encoder:
         container, codec, bit_rate, self.media_type = FORMATS[name]
         rates, self._layout = av.Codec(codec, "w").audio_rates, "mono" if like[1] == 1 else "stereo"
         self.rate = like[0] if not rates or like[0] in rates else 48000
-        self._streamed, self._speed, self._cheap = (
-            streamed,
-            speed,
-            codec == "pcm_s16le" and speed == 1 and like == (RATE, 1),
-        )
+        self._streamed, self._speed = streamed, speed
+        self._cheap = codec == "pcm_s16le" and speed == 1 and like == (RATE, 1)
         self._buffer = io.BytesIO()
         # Bit-exact: no encoder tag, and so the plain 44-byte WAV header. Ogg pages go out every 100 ms, not 1 s.
         options = {"fflags": "+bitexact", "flush_packets": "1"} | (
@@ -58,10 +57,15 @@ class Encoder:
         self._graph: av.filter.Graph | None = None
         self._samples_in = self._samples_out = 0
 
-    async def add(self, chunks: list[Audio]) -> bytes:
-        return self._add(chunks) if self._cheap else await asyncio.to_thread(self._add, chunks)
+    @property
+    def samples(self) -> int:
+        """How many it has encoded."""
+        return self._samples_out
 
-    def _add(self, chunks: list[Audio]) -> bytes:
+    async def add(self, chunks: list[Audio]) -> bytes:
+        return self.write(chunks) if self._cheap else await asyncio.to_thread(self.write, chunks)
+
+    def write(self, chunks: list[Audio]) -> bytes:
         for chunk in chunks:
             samples = np.atleast_2d(chunk.samples)
             for start in range(0, samples.shape[1], FRAME):

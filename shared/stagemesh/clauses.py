@@ -12,8 +12,8 @@ _MARKUP = re.compile(r"\*+(?=\S)|(?<=\S)\*+|`+|^\s*(?:#+|[*-])\s")
 
 
 class Clauses:
-    def __init__(self) -> None:
-        self._text, self._limits = "", FIRST
+    def __init__(self, first: tuple[int, int] = FIRST, later: tuple[int, int] = LATER) -> None:
+        self._text, self._limits, self._later = "", first, later
 
     def push(self, text: str) -> list[str]:
         self._text += text
@@ -22,7 +22,7 @@ class Clauses:
             piece, self._text = self._text[:cut], self._text[cut:]
             if piece.strip():
                 pieces.append(piece)
-                self._limits = LATER
+                self._limits = self._later
         return pieces
 
     def flush(self) -> list[str]:
