@@ -1,13 +1,10 @@
 """Other projects' clients, unchanged, against a mesh with an API key. Their scripts are in tests/clients."""
 
-import asyncio
 import json
 import os
-import ssl
 import subprocess
 
 import pytest
-import trustme
 from stagemesh_test_plugin.toys import words
 
 from harness import ROOT
@@ -17,9 +14,9 @@ pytestmark = pytest.mark.slow
 CLIENTS, SAID = ROOT / ".clients", "".join(words("hi", 3, 8))
 
 
-def run(showroom, script, **env):
+def run(showroom, script):
     program = "node" if script.endswith("js") else CLIENTS / "bin/python"
-    env |= {"OPENAI_BASE_URL": f"{showroom.keyed.url}/v1", "OPENAI_API_KEY": "sesame"}
+    env = {"OPENAI_BASE_URL": f"{showroom.keyed.url}/v1", "OPENAI_API_KEY": "sesame"}
     env |= {"NODE_PATH": str(CLIENTS / "node_modules"), "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     command = [program, ROOT / "tests/clients" / script]
     result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=300)
@@ -27,25 +24,8 @@ def run(showroom, script, **env):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def test_openais_node_sdk(showroom, tmp_path):
-    async def pipe(reader, writer):
-        while data := await reader.read(1 << 16):
-            writer.write(data)
-        writer.close()
-
-    async def relay(reader, writer):
-        behind = await asyncio.open_connection("127.0.0.1", showroom.keyed.port)
-        await asyncio.gather(pipe(reader, behind[1]), pipe(behind[0], writer), return_exceptions=True)
-
-    async def main():
-        authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        authority.issue_cert("127.0.0.1").configure_cert(context)
-        authority.cert_pem.write_to_path(trusted := tmp_path / "ca.pem")
-        proxy = await asyncio.start_server(relay, "127.0.0.1", 0, ssl=context)
-        url = f"https://127.0.0.1:{proxy.sockets[0].getsockname()[1]}/v1"
-        return await asyncio.to_thread(run, showroom, "node.cjs", SECURE_URL=url, NODE_EXTRA_CA_CERTS=str(trusted))
-
-    got = asyncio.run(main())
+def test_openais_node_sdk(showroom):
+    got = run(showroom, "node.cjs")
     drawn = showroom.client.images.generate(model="z-image", prompt="a cup", extra_body={"seed": 1}).data[0].b64_json
     assert "morning" in got.pop("heard") and same_picture(pixels(got.pop("image")), pixels(drawn))
     assert got == {"text": SAID, "bytes": 8 * 480, "edited": "64x64", "video": "ftyp", "realtime": "system:hello"}

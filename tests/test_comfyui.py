@@ -151,7 +151,7 @@ def test_the_example_workflow_runs_in_comfyui(showroom, cluster):
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
         page.route(lambda url: "127.0.0.1" not in url, lambda route: route.abort())
         page.goto(f"http://127.0.0.1:{port}")
-        page.wait_for_function("window.app?.graph?._nodes && LiteGraph.registered_node_types.StagemeshChat")
+        page.wait_for_function("window.app?.graph?._nodes && !!LiteGraph.registered_node_types.StagemeshChat")
         page.wait_for_timeout(3000)
         prompt = page.evaluate(
             "async (w) => (await app.loadGraphData(w), (await app.graphToPrompt()).output)", WORKFLOW

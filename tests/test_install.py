@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import httpx
 import pytest
 
 from harness import ROOT, UV, Cluster, audio_part, user
@@ -58,7 +59,8 @@ def test_the_base_install_runs_the_gateway_with_no_torch(tmp_path):
         (packages,) = tmp_path.glob("venv/lib/*/site-packages")
         assert not {"torch", "shared", "workers", "gateway", "tests"} & {path.name for path in packages.iterdir()}
         cluster.broker()
-        assert cluster.gateway().client.models.list().data == []
+        assert (gateway := cluster.gateway()).client.models.list().data == []
+        assert "export" in httpx.get(f"{gateway.url}/playground/api.js").text
         assert "with its extras" in cluster.run("worker", "demo", "--stage", "llm").stderr
         assert "with its extras" in cluster.run("doctor", "demo").stdout
         assert "vocoder" in cluster.run("export", "compose", "demo").stdout

@@ -142,8 +142,8 @@ def test_flags_and_files_become_options(dummy, on_cuda, caplog):
     assert (started.replicas, started.environments) == (["code2wav=2"], {"talker": {"MARK": "7"}})
     assert "codec_chunk_frames, gpu_memory_utilization" in caplog.text
 
-    overrides = '{"0": {"tensor_parallel_size": 2, "engine_args": {"block_size": 32}}}'
-    flags = "--stage-overrides", overrides, "--no-enable-prefix-caching", "--max_num_seqs", "4"
+    overrides = '{"0": {"engine_args": {"block_size": 32}}}'
+    flags = "--stage-overrides", overrides, "--no-enable-prefix-caching", "--max_num_seqs", "4", "-tp", "2"
     _, options = launch(dummy("qwen3-omni"), *flags, assignments=["talker.slots=9"])
     assert options["thinker"]["vllm"] == {"enable_prefix_caching": False, "tensor_parallel_size": 2, "block_size": 32}
     assert [one["slots"] for one in options.values()] == [4, 9, 4]

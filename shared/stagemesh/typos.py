@@ -12,12 +12,12 @@ from stagemesh.errors import SetupError
 T = TypeVar("T")
 
 
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.66) -> str | None:
     folded = {name.lower(): name for name in known}
     return next((folded[one] for one in difflib.get_close_matches(word[:200].lower(), folded, 1, cutoff)), None)
 
 
-def hint(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
+def hint(word: str, known: Iterable[str], cutoff: float = 0.66) -> str:
     """A sentence to append, or nothing."""
     return f" Did you mean `{near}`?" if (near := nearest(word, known, cutoff)) else ""
 

@@ -21,8 +21,8 @@ async function main() {
   while (job.status === "queued" || job.status === "in_progress") job = await client.videos.retrieve(job.id);
   got.video = Buffer.from(await (await client.videos.downloadContent(job.id)).arrayBuffer()).toString("latin1", 4, 8);
 
-  // This SDK speaks only wss:, so it goes through a proxy with TLS.
-  const line = new OpenAIRealtimeWS({ model: "mirror" }, new OpenAI({ baseURL: process.env.SECURE_URL }));
+  // From an http: address this SDK would make a wss: one.
+  const line = new OpenAIRealtimeWS({ model: "mirror" }, new OpenAI({ baseURL: client.baseURL.replace("http", "ws") }));
   line.on("session.created", () => line.send({ type: "response.create", response: { instructions: "hello" } }));
   got.realtime = (await line.emitted("response.output_text.done")).text;
   line.close();

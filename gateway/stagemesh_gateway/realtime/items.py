@@ -33,7 +33,7 @@ class Item:
     size: int = 0  # as charged to the gateway's budget
 
     @classmethod
-    def of(cls, kind: str, name: str | None = None, **fields: object) -> "Item":
+    def of(cls, kind: str, name: str | None = None, /, **fields: object) -> "Item":
         return cls(
             {"id": name or new_id("item"), "object": "realtime.item", "type": kind, "status": "completed"} | fields
         )

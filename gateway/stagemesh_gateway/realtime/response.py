@@ -86,9 +86,14 @@ class Response:
         await self._tell("response.created", response=self._shown("in_progress"))
         self.task = self._talk.spawn(self._run(model, given, forgets and given is None))
 
-    async def cancel(self, reason: str) -> None:
+    def hush(self) -> None:
+        """Nothing more of it is sent. `cancel` must follow."""
         if not self.over:
             self.task.cancel()
+
+    async def cancel(self, reason: str) -> None:
+        self.hush()
+        if not self.over:
             await self._end("cancelled", {"reason": reason})
         await asyncio.wait([self.task])
 
@@ -108,6 +113,8 @@ class Response:
             async with self._talk.request() as scope:
                 rate = hearing_rate(model := mesh.model(name))
                 items = self._conversation.context(bool(rate)) if given is None else given
+                if not rate and items and items[-1].words and not await items[-1].parts(None):
+                    return True  # a cough, in which no word was heard
                 if not (messages := await as_messages(items, self.config.instructions, rate)):
                     raise RequestError("The conversation is empty, and there are no `instructions`.", code="empty")
                 parts = [part for message in messages for part in message.parts if part.text is None]
@@ -168,30 +175,26 @@ class Response:
         self._items.append(item)
         if self.joins:
             self._conversation.add(item)
-        await self._tell("response.output_item.added", **self._place(item), item=item.shown)
+        empty = item.shown | ({"content": []} if item.role else {})
+        await self._tell("response.output_item.added", **self._place(item), item=empty)
         if self.joins:
-            await self._tell(
-                "conversation.item.added", previous_item_id=self._conversation.before(item), item=item.shown
-            )
+            await self._tell("conversation.item.added", previous_item_id=self._conversation.before(item), item=empty)
 
     def _part(self, text: str) -> Json:
         return {"type": "audio" if self._spoken else "text", self._words: text}
 
     async def _begin_message(self) -> Item:
         if not (item := self._message):
-            item = self._message = Item.of("message", role="assistant", content=[])
-            try:
-                await self._add(item)
-            finally:  # even if it is cancelled there
-                item.shown["content"] = [{"type": "output_audio" if self._spoken else "output_text", self._words: ""}]
+            content = {"type": "output_audio" if self._spoken else "output_text", self._words: ""}
+            item = self._message = Item.of("message", role="assistant", content=[content])
+            await self._add(item)
             await self._about_message("content_part.added", part=self._part(""))
         return item
 
     async def _call(self, call: ToolCall) -> None:
         if not (item := self._calls.get(call.index)):
             fields = {"call_id": call.id or new_id("call"), "name": call.name, "arguments": ""}
-            item = self._calls[call.index] = Item.of("function_call")
-            item.shown |= fields
+            item = self._calls[call.index] = Item.of("function_call", **fields)
             await self._add(item)
         if call.arguments:
             item.shown["arguments"] += call.arguments

@@ -17,7 +17,7 @@ from stagemesh_gateway.parsing import validate
 from stagemesh_gateway.realtime import events, response, transcriber
 from stagemesh_gateway.realtime.events import Config, NewItem, ResponseConfig
 from stagemesh_gateway.realtime.hearing import Ear, Recording
-from stagemesh_gateway.realtime.items import Conversation, Item, new_id, read_item
+from stagemesh_gateway.realtime.items import MOST_BYTES, Conversation, Item, new_id, read_item
 from stagemesh_gateway.realtime.response import Response
 from stagemesh_gateway.sockets import Talk
 
@@ -81,6 +81,7 @@ class Session(Talk):
             advice = typos.hint(kind, self._handlers, 0.85) or f" The types are {', '.join(self._handlers)}."
             raise RequestError(f"The event type {kind!r} is not supported.{advice}", "type", code="invalid_value")
         body, handler = self._handlers[kind]
+        await self._transcriber.catch_up()
         try:
             await handler(validate(body, event))
         finally:
@@ -136,13 +137,15 @@ class Session(Talk):
                     self._transcriber.guess(self._config, ear.peek() if change == "paused" else None)
             if detection and ear.size > LONGEST_TURN * second:
                 await self._speech_stopped(detection)
+            await self._transcriber.catch_up()
             await asyncio.sleep(0)  # a whole file at once must not hold up other connections
 
     async def _speech_started(self, detection: events.Detection) -> None:
-        await self._tell(
-            "input_audio_buffer.speech_started", audio_start_ms=self._ear.start_ms, item_id=self._next_item
-        )
-        if detection.interrupt_response and (active := self._active()):
+        if active := self._active() if detection.interrupt_response else None:
+            active.hush()
+        start = self._ear.start_ms
+        await self._tell("input_audio_buffer.speech_started", audio_start_ms=start, item_id=self._next_item)
+        if active:
             await active.cancel("turn_detected")
 
     async def _speech_stopped(self, detection: events.Detection) -> None:
@@ -200,7 +203,7 @@ class Session(Talk):
 
     def _transcribe(self, item: Item) -> None:
         for index in item.sounds if item.role == "user" else ():
-            if item.shown["content"][index]["transcript"] is None:
+            if item.shown["content"][index]["transcript"] is None and index not in item.words:
                 self._transcriber.attach(self._config, item, index)
 
     async def _create(self, event: events.Create) -> None:
@@ -254,15 +257,22 @@ class Session(Talk):
             raise RequestError(message, code="conversation_already_has_active_response")
         if len(self._responses) >= MOST_RESPONSES:
             raise RequestError(f"A session makes at most {MOST_RESPONSES} responses at once.", status=429)
-        given = None if config.input is None else [await self._given(*one) for one in enumerate(config.input)]
+        given = None if config.input is None else await self._given(config.input)
         self._responses.append(new := Response(self, config, self._conversation, self._tell, self._settle))
         await new.start(self._config.model, given, self._config.truncation == "auto")
 
-    async def _given(self, index: int, given: NewItem) -> Item:
-        if given.type == "item_reference":
-            return self._conversation.find(given.id or "", f"response.input[{index}].id")
-        self._transcribe(item := await self._read(given, f"response.input[{index}]"))
-        return item
+    async def _given(self, listed: list[NewItem]) -> list[Item]:
+        items, size = [], 0
+        for i, given in enumerate(listed):
+            if given.type == "item_reference":
+                items.append(self._conversation.find(given.id or "", f"response.input[{i}].id"))
+            else:
+                items.append(await self._read(given, f"response.input[{i}]"))
+            if (size := size + items[-1].weigh()) > MOST_BYTES:
+                raise RequestError(f"Decoded, the input may take {MOST_BYTES >> 20} MB.", "response.input", 413)
+        for item in items:
+            self._transcribe(item)
+        return items
 
     async def _cancel(self, event: events.Cancel) -> None:
         named = (one for one in self._responses if one.id == event.response_id and not one.over)

@@ -15,7 +15,7 @@ from stagemesh_gateway.realtime.response import hearing_rate
 from stagemesh_gateway.served import Served
 from stagemesh_gateway.sockets import Talk
 
-AT_ONCE = 4  # for one session
+AT_ONCE, MOST_BEHIND = 4, 16  # recordings of one session
 
 
 def choose(served: Served, config: Config) -> tuple[Model, Plan] | None:
@@ -40,6 +40,12 @@ class Transcriber:
     def __init__(self, talk: Talk, tell: Callable[..., Awaitable[None]]) -> None:
         self._talk, self._tell, self._room = talk, tell, asyncio.Semaphore(AT_ONCE)
         self._early: asyncio.Task[str] | None = None
+        self._pending: set[asyncio.Task[str]] = set()
+
+    async def catch_up(self) -> None:
+        """A client that sends faster than is heard is made to wait, so that its recordings do not pile up here."""
+        while len(self._pending) > MOST_BEHIND:
+            await asyncio.wait(self._pending, return_when=asyncio.FIRST_COMPLETED)
 
     def guess(self, config: Config, recording: Recording | None) -> None:
         """Starts on a turn that is probably over, while its silence is waited out. None says that it was not."""
@@ -56,7 +62,8 @@ class Transcriber:
     def _start(self, config: Config, recording: Recording) -> asyncio.Task[str] | None:
         if not (chosen := choose(self._talk.mesh, config)):
             return None
-        task = self._talk.spawn(self._transcribe(*chosen, recording))
+        self._pending.add(task := self._talk.spawn(self._transcribe(*chosen, recording)))
+        task.add_done_callback(self._pending.discard)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # a guess may fail unheard
         return task
 

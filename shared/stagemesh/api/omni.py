@@ -99,8 +99,12 @@ class Omni(_Base):
     def _opening(self) -> None:
         try:
             self._engine.opened.result()
-        except BaseException as error:
-            self._engine.close() if isinstance(error, KeyboardInterrupt) else self.close()
+        except KeyboardInterrupt:  # a load cannot be stopped, and is not waited for
+            self._finalizer.detach()
+            self._engine.close()
+            raise
+        except Exception:
+            self.close()
             raise
 
     def _pieces(self, batch: Sequence[Asked]) -> Generator[Piece, None, None]:

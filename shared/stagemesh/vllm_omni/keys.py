@@ -4,7 +4,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from stagemesh import targets, typos
+from stagemesh import targets
 from stagemesh.errors import SetupError
 from stagemesh.graph import StageSpec
 
@@ -29,6 +29,7 @@ REFUSED = {  # by the reason. A key here is taken only with a value that turns i
     "the step cache is --set denoise.step_cache=0.08": "cache_backend cache_config enable_cache_dit_summary",
     "use `stagemesh profile`": "profiler_config enable_*_profiler enable_orch_monitor",
     "upload voices to /v1/audio/voices": "custom_voice_dir",
+    "a media URL never leads to a local file": "allowed_local_media_path",
     "logs go to standard error": "log_file",
     "/v1/realtime needs no mode": "session_mode duplex_session",
     "it is not built": "forced_aligner* diffusion_* fastvideo_* fa_deterministic force_cutlass_fp8 vae_fast_path dlo_* "
@@ -37,14 +38,21 @@ REFUSED = {  # by the reason. A key here is taken only with a value that turns i
 }  # fmt: skip
 _OFF: Json = {"worker_backend": "multi_process", "session_mode": "turn", "diffusion_load_format": "default"}
 
-ALWAYS_ON = ("async_chunk", "step_execution", "vae_use_slicing", "enable_sleep_mode", "log_stats")
+ALWAYS_ON = (
+    "async_chunk",
+    "step_execution",
+    "vae_use_slicing",
+    "enable_sleep_mode",
+    "log_stats",
+    "enable_auto_tool_choice",
+)
 # These steer vLLM's engine, or what takes its place there. A stage that is not on vLLM does the same job by itself.
 SELF_TUNED = (
     "gpu_memory_utilization", "max_model_len", "max_num_batched_tokens", "async_scheduling", "compilation_config",
     "enable_prefix_caching", "enable_chunked_prefill", "moe_backend", "max_cudagraph_capture_size", "hf_overrides",
     "mm_processor_cache_gb", "enable_flashinfer_autotune", "distributed_executor_backend", "enforce_eager",
 )  # fmt: skip
-NEVER_NEEDED = ("model_runner", "init_timeout", "stage_init_timeout")
+NEVER_NEEDED = ("model_runner", "init_timeout", "stage_init_timeout", "disable_log_stats")
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _ALL = ("encode", "denoise", "decode", "pipeline")
 _DIFFUSION: dict[str, tuple[tuple[str, ...], str]] = {  # the classes of stage that take it, and their option
@@ -61,9 +69,10 @@ _DIFFUSION: dict[str, tuple[tuple[str, ...], str]] = {  # the classes of stage t
     "max_generated_image_size": (("encode", "pipeline"), "limits.max_pixels"),
     "default_sampling_params": (("encode", "pipeline"), "defaults"),
 }
+_OF_CHAT = {"chat_template": "chat_template", "tool_call_parser": "tool_parser"}
 _COMMON = ("dtype", "devices", "trust_remote_code", "num_gpus", "subtalker_sampling_params", "num_replicas", "env")
 KNOWN = (
-    *_COMMON, *_DIFFUSION, *ALWAYS_ON, *SELF_TUNED, *NEVER_NEEDED,
+    *_COMMON, *_OF_CHAT, *_DIFFUSION, *ALWAYS_ON, *SELF_TUNED, *NEVER_NEEDED,
     *(f"{k}_parallel_size" for k in ("tensor", "pipeline", "data")),
     *(key for keys in REFUSED.values() for key in keys.split() if "*" not in key),
 )  # fmt: skip
@@ -83,8 +92,9 @@ def refusal(key: str) -> str | None:
 class Translator:
     """Sets the options of the stages that are one stage to vLLM-Omni. `unused` gathers what nothing here needs."""
 
-    def __init__(self, specs: list[StageSpec], on_vllm: Callable[[StageSpec], bool], unused: set[str]) -> None:
-        self._specs, self._first, self._on_vllm, self._unused = specs, specs[0], on_vllm, unused
+    def __init__(self, specs: dict[str, StageSpec], on_vllm: Callable[[StageSpec], bool], unused: set[str]) -> None:
+        self._specs, self._name, self._on_vllm, self._unused = list(specs.values()), "/".join(specs), on_vllm, unused
+        self._first = self._specs[0]
         self._is_engine = self._first.kind in ("llm.chat", "llm.thinker", "llm.whisper")
         self._is_talker = self._first.cls.endswith("talker")
 
@@ -94,8 +104,8 @@ class Translator:
             targets.merge(spec.options, targets.nest(path.split("."), value))
         return bool(chosen)
 
-    def apply(self, key: str, value: Any, name: str) -> None:
-        """`name` is the key as the user wrote it."""
+    def apply(self, key: str, value: Any, name: str) -> bool:
+        """False if the key is not for these stages. `name` is the key as the user wrote it."""
         if why := refusal(key):
             if not _is_off(key, value):
                 raise SetupError(f"{name} is not supported: {why}")
@@ -108,13 +118,10 @@ class Translator:
         elif key == "trust_remote_code":  # a permission, which the other stages have no use for
             self._set(key, value, ("chat", "thinker"))
         elif not (self._diffusion(key, value) if self._first.worker == "diffusion" else self._decoder(key, value)):
-            if key in SELF_TUNED:
-                self._unused.add(key)
-            elif key not in KNOWN:
-                raise SetupError(f"{name} is not known.{typos.hint(key, KNOWN)}")
-            elif not _is_off(key, value):
-                engine = ", which is not on vLLM here" * self._is_engine
-                raise SetupError(f"{name} is not for a stage of the class {self._first.cls}{engine}")
+            if key not in SELF_TUNED:
+                return key in KNOWN and _is_off(key, value)
+            self._unused.add(f"{key} (for {self._name})")
+        return True
 
     def _devices(self, value: Any) -> None:
         """A diffusion model's other stages go on its first device."""
@@ -139,6 +146,8 @@ class Translator:
     def _decoder(self, key: str, value: Any) -> bool:
         if key == "max_num_seqs":
             return self._set("slots", value)
+        if key in _OF_CHAT:
+            return self._set(_OF_CHAT[key], value, ("chat", "thinker"))
         if key.endswith("sampling_params"):
             return isinstance(value, dict) and self._sampling(key, self._unseeded(value))
         if self._is_engine and self._on_vllm(self._first):

@@ -45,6 +45,15 @@ def _numbered(pipeline: Pipeline) -> dict[str, list[str]]:
     return {str(i): group for i, group in enumerate(groups)}
 
 
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def _flattened(layer: Json) -> Json:
+    parts = [layer, *(layer[key] for key in _NESTED if isinstance(layer.get(key), dict))]
+    return {str(key): value for part in parts for key, value in part.items() if key not in _NESTED}
+
+
 class Launch:
     def __init__(self, arguments: Sequence[str], own_flags: Sequence[str]) -> None:
         self._targets: list[str] = []
@@ -63,7 +72,7 @@ class Launch:
         key = _SHORT.get(flag) or flag.lstrip("-").replace("-", "_")
         plain = key.removeprefix("no_")
         if plain not in (*keys.KNOWN, *_OWN) and not keys.refusal(key):  # it may yet be one of vLLM's many
-            known = [*self._own_flags, *(f"--{one.replace('_', '-')}" for one in (*keys.KNOWN, *_OWN))]
+            known = [*self._own_flags, *map(_flag, (*keys.KNOWN, *_OWN))]
             if advice := typos.hint(flag, known, 0.88 if len(flag) > 12 else 0.8):
                 raise SetupError(f"{flag} is not known.{advice}")
         if not equals and (_SWITCH.fullmatch(plain) or not rest or rest[0].startswith("--")):
@@ -78,7 +87,7 @@ class Launch:
 
     def resolve(self, revision: str | None, assignments: Sequence[str], omni: bool) -> list[Pipeline]:
         if not self._targets or (self._flags and len(self._targets) > 1):
-            flags = ", ".join(f"--{key.replace('_', '-')}" for key in self._flags)
+            flags = ", ".join(map(_flag, self._flags))
             raise SetupError(f"give exactly one TARGET with {flags}, or see --help")
         pipelines = targets.resolve_all(self._targets, revision, assignments)
         name = self._flags.pop("served_model_name", None)
@@ -92,7 +101,7 @@ class Launch:
     def _by_stage(self, flag: str) -> dict[str, Json]:
         given = self._flags.pop(flag, {})
         if not isinstance(given, dict) or not all(isinstance(one, dict) for one in given.values()):
-            raise SetupError(f'--{flag.replace("_", "-")} takes JSON such as {{"0": {{"max_num_seqs": 8}}}}')
+            raise SetupError(f'{_flag(flag)} takes JSON such as {{"0": {{"max_num_seqs": 8}}}}')
         return {str(number): own for number, own in given.items()}
 
     def _translate(self, pipeline: Pipeline) -> None:
@@ -103,16 +112,21 @@ class Launch:
         for number in (stages.keys() | overrides.keys()) - groups.keys():
             listed = "; ".join(f"{i} is {', '.join(group)}" for i, group in groups.items())
             raise SetupError(f"{pipeline.name} has no stage {number}: {listed}")
+        taken: dict[tuple[str, str], bool] = {}  # by key and name. One that is given for all may suit only some
         for number, group in groups.items():
-            merged: Json = {}
-            for layer in (common, stages.get(number, {}), self._flags, overrides.get(number, {})):
-                for part in (layer, *(layer[key] for key in _NESTED if isinstance(layer.get(key), dict))):
-                    targets.merge(merged, {str(key): value for key, value in part.items() if key not in _NESTED})
-            translator = keys.Translator([pipeline.stages[name] for name in group], _on_vllm, unused)
+            merged, own = Json(), set[str]()
+            for i, layer in enumerate((common, stages.get(number, {}), self._flags, overrides.get(number, {}))):
+                targets.merge(merged, flat := _flattened(layer))
+                own = own | flat.keys() if i % 2 else own - flat.keys()
+            translator = keys.Translator({name: pipeline.stages[name] for name in group}, _on_vllm, unused)
             for key, value in sorted(merged.items(), key=lambda pair: pair[0] == "num_gpus"):
-                name = f"--{key.replace('_', '-')}" if key in self._flags else f"`{key}` of stage {number}"
-                if value is not None and not self._place(key, value, group, name):
-                    translator.apply(key, value, name)
+                name = f"`{key}` of stage {number}" if key in own else _flag(key) if key in self._flags else f"`{key}`"
+                suits = value is None or self._place(key, value, group, name) or translator.apply(key, value, name)
+                taken[key, name] = taken.get((key, name), False) or suits
+        for key, name in (pair for pair, suits in taken.items() if not suits):
+            if key in keys.KNOWN:
+                raise SetupError(f"{name} is not for {pipeline.name}'s stages, on the engines that they use here")
+            raise SetupError(f"{name} is not known, or needs the vLLM engine.{typos.hint(key, keys.KNOWN, 0.8)}")
         if unused:
             log.warning("Stagemesh has no need of these, and does not use them: %s", ", ".join(sorted(unused)))
 
