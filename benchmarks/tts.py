@@ -38,6 +38,13 @@ def through_http(name, url, work, streams, rounds):
         yield name, count, summary["audio_seconds_per_s"], first, summary["underruns"]
 
 
+def with_reference(python, checkpoint, tokens, batches):
+    """For each list of batches: audio seconds a second, and the mean seconds of a batch."""
+    command = [python, "-c", REFERENCE, checkpoint, str(tokens)]
+    lines = subprocess.run(command, input=json.dumps(batches), text=True, capture_output=True, check=True).stdout
+    return [list(map(float, line.split()[1:])) for line in lines.splitlines() if line.startswith("result")]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reference-python", help="a Python that has qwen-tts")
@@ -62,12 +69,8 @@ def main():
         if args.reference_python:
             texts = [work("").request(i)[1]["json"]["input"] for i in range(max(args.streams) * args.rounds)]
             batches = [[texts[i * count : (i + 1) * count] for i in range(args.rounds)] for count in args.streams]
-            command = [args.reference_python, "-c", REFERENCE, checkpoint, str(args.frames + 1)]
-            lines = subprocess.run(
-                command, input=json.dumps(batches), text=True, capture_output=True, check=True
-            ).stdout
-            results = [line.split()[1:] for line in lines.splitlines() if line.startswith("result")]
-            rows += [("qwen-tts", n, *map(float, result), "") for n, result in zip(args.streams, results, strict=True)]
+            results = with_reference(args.reference_python, checkpoint, args.frames + 1, batches)
+            rows += [("qwen-tts", n, *result, "") for n, result in zip(args.streams, results, strict=True)]
     show(["Server", "Streams", "Audio s/s", "First audio, s", "Underruns"], rows)
 
 

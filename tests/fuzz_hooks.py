@@ -8,9 +8,10 @@ MODELS = {
     "/v1/chat/completions": "qwen3-omni", "/v1/completions": "qwen3-omni", "/v1/audio/speech": "Base",
     "/v1/audio/transcriptions": "openai/whisper-tiny", "/v1/audio/generate": "stable-audio",
     "/v1/images/generations": "z-image", "/v1/images/edits": "z-image", "/v1/videos": "wan2.2",
-    "/v1/videos/sync": "wan2.2",
+    "/v1/videos/sync": "wan2.2", "/v1/chat/completions/batch": "qwen3-omni", "/v1/audio/speech/batch": "Base",
+    "/v1/mesh/run": "z-image",
 }  # fmt: skip
-NEEDED = "messages", "prompt", "input", "file"
+NEEDED = "messages", "prompt", "input", "file", "items"
 SHORT = {"chat": {"max_tokens": 3}, "speech": {"max_new_tokens": 3}}
 
 

@@ -175,7 +175,7 @@ class Response:
         self._items.append(item)
         if self.joins:
             self._conversation.add(item)
-        empty = item.shown | ({"content": []} if item.role else {})
+        empty: Json = item.shown | ({"content": []} if item.role else {})
         await self._tell("response.output_item.added", **self._place(item), item=empty)
         if self.joins:
             await self._tell("conversation.item.added", previous_item_id=self._conversation.before(item), item=empty)
