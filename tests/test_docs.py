@@ -59,9 +59,9 @@ def test_the_example_model_is_short_and_works(cluster, question, showroom):
 
 def test_every_command_and_flag_exists():
     commands, text = typer.main.get_command(app).commands, "".join(one for page in PAGES for one in blocks(page, "sh"))
-    lines = re.findall(r"\bstagemesh ([^#&>\n]+)", text.replace("\\\n", ""))
+    lines = re.findall(r"(?<![\w/])stagemesh ([^#&>\n]+)", text.replace("\\\n", ""))
     for name, *words in map(shlex.split, lines):
-        flags = {flag for param in commands[name].params for flag in param.opts}
+        flags = {flag for param in commands[name].params for flag in param.opts + param.secondary_opts}
         assert {word for word in words if word.startswith("-")} <= flags, (name, words)
     assert len(lines) > 30
 
@@ -69,7 +69,8 @@ def test_every_command_and_flag_exists():
 def test_every_link_and_path_leads_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / path if path else page).exists(), (page.name, path)
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
             assert not anchor or anchor in anchors, (page.name, path, anchor)
@@ -113,5 +114,4 @@ def test_a_typo_gets_one_line_that_says_what_to_write(cluster):
         ("generate m.yaml hi -p max_token=1", {}, "Did you mean `max_tokens`"),
     ]:
         result = cluster.run(*command.split(), **env)
-        (line,) = result.stderr.splitlines()
-        assert advice in line and result.returncode == 1
+        assert advice in result.stderr and result.stderr.count("\n") == result.returncode == 1, result.stderr

@@ -1,5 +1,6 @@
 """`stagemesh generate`."""
 
+import logging
 import mimetypes
 import sys
 from collections.abc import Sequence
@@ -62,6 +63,8 @@ def generate(
     fields, options = _fields(params, inputs, output), dict[str, Any]()
     for stage, keys, value in map(targets.read_assignment, overrides):
         targets.merge(options, targets.nest([stage, *keys], value))
+    if not sys.stderr.isatty():  # like the progress bar, word of each stage's loading is for a person
+        logging.getLogger("stagemesh").setLevel(logging.WARNING)
     if prompt == "-":
         prompt = sys.stdin.read().removeprefix("\ufeff").rstrip("\n")
     try:
