@@ -21,6 +21,7 @@ from stagemesh import AsyncOmni, BatchError, Omni, Output, RequestError, SetupEr
 from toy_mesh import chain
 
 slow = pytest.mark.slow
+ENDLESS = 150_000  # tokens, which outlast a test's time limit
 
 
 @pytest.fixture(autouse=True)
@@ -67,16 +68,16 @@ def test_a_stream_joins_to_the_whole_and_can_be_left_or_aborted(where):
         assert len(pieces) > 2 and [bool(piece.finish_reason) for piece in pieces].index(True) == len(pieces) - 1
         assert joined.text == whole.text and np.array_equal(joined.audio.samples, whole.audio.samples)
         for _ in range(3):  # more than it has slots, so each must really have stopped
-            next(omni.stream("hi", max_tokens=10**6))
+            next(omni.stream("hi", max_tokens=ENDLESS))
         kept = omni.stream("hi", max_tokens=40, seed=2)
         pieces = [next(kept)]
-        next(long := omni.stream("hi", max_tokens=10**6, request_id="long"))
+        next(long := omni.stream("hi", max_tokens=ENDLESS, request_id="long"))
         omni.abort("long")
         *_, piece = long
         assert (piece.request_id, piece.finish_reason) == ("long", "abort")
         assert Output.join([*pieces, *kept]).text == "".join(words("hi", 2, 40))
         threading.Timer(0.3, omni.abort).start()
-        cut = omni.generate(["a"] * 100, max_tokens=10**6, seed=1)
+        cut = omni.generate(["a"] * 100, max_tokens=ENDLESS, seed=1)
         assert {one.finish_reason for one in cut} == {"abort"}
         assert all(one.text == "".join(words("a", 1, len(one.text.split()))) for one in cut)
     with pytest.raises(SetupError, match="closed"):
@@ -112,7 +113,7 @@ def test_a_failure_names_its_cause_and_loses_no_other_output(where):
 def test_asyncio(where):
     async def main():
         async with AsyncOmni(**where) as omni:
-            endless = [asyncio.create_task(omni.generate("hi", max_tokens=10**6)) for _ in range(2)]
+            endless = [asyncio.create_task(omni.generate("hi", max_tokens=ENDLESS)) for _ in range(2)]
             await asyncio.sleep(0.1)
             for task in endless:
                 task.cancel()

@@ -40,7 +40,7 @@ def test_a_memory_plan_fits_each_device_in_any_order_or_gives_the_numbers(claims
     try:
         budgets = [memory.plan(claim, claims, total) for claim in claims]
     except SetupError as error:
-        assert "78.4 GiB" in str(error) and sum(claim.least(total) for claim in claims) >= 0.98 * total
+        assert "78.4 GiB" in str(error) and sum(claim.least(total) for claim in claims) >= int(0.98 * total)
         return
     assert budgets == [memory.plan(claim, rng.sample(claims, len(claims)), total) for claim in claims]
     for device in 0, 1:

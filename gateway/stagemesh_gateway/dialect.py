@@ -6,7 +6,7 @@ from starlette.types import Scope
 
 from stagemesh.bus import timeline
 from stagemesh.errors import RequestError
-from stagemesh.graph import Model
+from stagemesh.graph import Model, numbered
 from stagemesh_gateway.bodies import Seed, StageSampling
 from stagemesh_gateway.drawing import Denoising
 from stagemesh_gateway.generation import Json
@@ -35,13 +35,8 @@ def advice(path: str) -> str:
     return next((f" It is not served; {text}." for start, text in _UNSERVED.items() if path.startswith(start)), "")
 
 
-def numbered(model: Model) -> list[list[str]]:
-    """The stages as vLLM-Omni counts them, for which a diffusion model is one."""
-    groups: list[list[str]] = []
-    for name, node in model.nodes.items():
-        diffusing = [one for one in groups if model.nodes[one[0]].description.canvas and one[-1] in node.inputs]
-        diffusing[0].append(name) if diffusing else groups.append([name])
-    return groups
+def _numbered(model: Model) -> list[list[str]]:
+    return numbered(model.nodes, [name for name, node in model.nodes.items() if node.description.canvas])
 
 
 class _Sampled(StageSampling):
@@ -55,7 +50,7 @@ class _Drawn(Denoising):
 
 def read_sampling_list(model: Model, entries: list[Json]) -> tuple[Json, dict[str, Json], set[int]]:
     """Parameters for a diffusion model, those of the other stages by name, and the seeds."""
-    groups, params, by_stage, seeds = numbered(model), Json(), dict[str, Json](), set[int]()
+    groups, params, by_stage, seeds = _numbered(model), Json(), dict[str, Json](), set[int]()
     if len(entries) > len(groups):
         raise RequestError(f"This model takes at most {len(groups)} entries.", "sampling_params_list")
     for i, (entry, (name, *_)) in enumerate(zip(entries, groups, strict=False)):
@@ -81,7 +76,7 @@ async def stage_metrics(scope: Scope, model: Model) -> Json:
     workers = [one for one in client.registry.present() if one.fingerprint == model.fingerprint]
     stays, stages = await timeline.of_request(client.bus, workers, scope["exchange"].id), Json()
     durations = {"queue_wait_ms": 1000 * sum(stay.began - stay.queued for stay in stays)}
-    for i, group in enumerate(numbered(model)):
+    for i, group in enumerate(_numbered(model)):
         if own := [stay for stay in stays if stay.stage in group]:
             took = durations[f"stage_{i}_gen_ms"] = 1000 * (max(one.ended or one.began for one in own) - own[0].began)
             stages[str(i)] = {"stage_id": i, "stage_name": ",".join(group), "stage_gen_time_ms": took}

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -212,6 +212,15 @@ class Model(Struct):
                     raise RequestError(f"In this pipeline no image or video reaches {name!r}, only a prompt.", "image")
                 params = canvas.fit(step.params, Brief("its words") if shared and INPUT not in step.inputs else brief)
         return params
+
+
+def numbered(stages: Mapping[str, StageSpec | Node], encoders: Collection[str]) -> list[list[str]]:
+    """The stages as vLLM-Omni counts them. A diffusion model, from one of `encoders` on, is a single one."""
+    groups: list[list[str]] = []
+    for name, stage in stages.items():
+        own = [group for group in groups if group[0] in encoders and group[-1] in stage.inputs]
+        own[0].append(name) if own else groups.append([name])
+    return groups
 
 
 def first_seed(seed: int | None) -> int:

@@ -1,6 +1,7 @@
 """`Omni` and `AsyncOmni`."""
 
 import asyncio
+import atexit
 import os
 import queue
 import weakref
@@ -82,7 +83,9 @@ class _Base:
             return Local(pipeline, Settings.read())
 
         self._engine = Engine(backend, concurrency)
-        self._finalizer = weakref.finalize(self, self._engine.finish)
+        self._finalizer = finalizer = weakref.finalize(self, self._engine.finish)
+        # The last exit handler to be registered runs first, and vLLM's would end its engine under ours.
+        self._engine.opened.add_done_callback(lambda _: atexit.register(finalizer))
         self._opening()
 
     def _opening(self) -> None:

@@ -11,7 +11,7 @@ import yaml
 
 from stagemesh import platforms, targets, typos
 from stagemesh.errors import SetupError
-from stagemesh.graph import Pipeline, StageSpec
+from stagemesh.graph import Pipeline, StageSpec, numbered
 from stagemesh.vllm_omni import deploy, keys
 from stagemesh.vllm_omni.keys import Json
 
@@ -37,12 +37,8 @@ def _on_vllm(spec: StageSpec) -> bool:
 
 
 def _numbered(pipeline: Pipeline) -> dict[str, list[str]]:
-    """To vLLM-Omni, a diffusion model is one stage."""
-    groups: list[list[str]] = []
-    for name, spec in pipeline.stages.items():
-        own = [group for group in groups if spec.cls in ("denoise", "decode") and group[-1] in spec.inputs]
-        own[0].append(name) if own else groups.append([name])
-    return {str(i): group for i, group in enumerate(groups)}
+    encoders = [name for name, spec in pipeline.stages.items() if spec.kind == "diffusion.encode"]
+    return {str(i): group for i, group in enumerate(numbered(pipeline.stages, encoders))}
 
 
 def _flag(key: str) -> str:
