@@ -34,7 +34,7 @@ def talking(cluster, slots=64):
     return write_pipeline(cluster.folder, "talking", **stages)
 
 
-@pytest.fixture(params=["local", pytest.param("remote", marks=slow)])
+@pytest.fixture(params=[pytest.param(one, marks=slow) for one in ("local", "remote")])
 def where(request, cluster):
     if request.param == "local":
         return {"model": talking(cluster, slots=2)}

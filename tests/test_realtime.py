@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 import signal
 import time
 import warnings
@@ -300,6 +301,61 @@ def test_a_wrong_event_is_named_and_the_session_goes_on(showroom):
             assert message in line.wait("error")[-1].error.message
         updated = line.update(audio={"input": {"turn_detection": {"type": "semantic_vad", "eagerness": "low"}}})
         assert (updated.instructions, updated.audio.input.turn_detection.type) == ("Be brief.", "server_vad")
+
+
+def any_event(rng, seen):
+    item = rng.choice([event.item.id for event in seen if event.type == "conversation.item.added"][-4:] or ["none"])
+    sound = rng.choice([voice(0.2), SECOND[:30000], b"a"])
+    text = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]}
+    audio = {
+        "input": {"turn_detection": rng.choice([None, {}]), "format": {"type": rng.choice(["audio/pcm", "audio/pcmu"])}}
+    }
+    own = {"conversation": rng.choice(["auto", "none"]), "output_modalities": [rng.choice(["text", "audio"])]}
+    kind, fields = rng.choice([
+        *[("input_audio_buffer.append", {"audio": base64.b64encode(sound).decode()})] * 3,
+        *[("response.create", {"response": own})] * 2,
+        ("input_audio_buffer.commit", {}), ("input_audio_buffer.clear", {}), ("response.cancel", {}),
+        ("session.update", {"session": {"audio": audio, "max_output_tokens": rng.choice([1, 30])}}),
+        ("conversation.item.create", {"item": text, "previous_item_id": rng.choice([None, "root", item])}),
+        ("conversation.item.truncate", {"item_id": item, "audio_end_ms": rng.choice([0, 15])}),
+        ("conversation.item.delete", {"item_id": item}), ("conversation.item.retrieve", {"item_id": item}),
+    ])  # fmt: skip
+    return {"type": kind, **fields}
+
+
+@slow
+def test_in_any_order_of_events_each_response_ends_once_and_then_says_nothing(cluster):
+    cluster.broker()
+    gateway = cluster.gateway()
+    stages = {"words": toy("senses", output="text", delay=0.001), "tone": toy("tone", ["words"], "audio")}
+    cluster.worker(write_pipeline(cluster.folder, "m", **stages), "words,tone")
+    until(gateway.answers)
+    for rng in map(random.Random, range(8)):
+        with call(gateway, "m", instructions="hi") as line:
+
+            def catch_up():
+                line.send("mark", event_id="mark")
+                while line.wait("error")[-1].error.event_id != "mark":
+                    pass
+                return [sum(event.type == f"response.{kind}" for event in line.seen) for kind in ("created", "done")]
+
+            for _ in range(150):
+                line.connection.send(any_event(rng, line.seen))
+                time.sleep(rng.choice([0, 0, 0.01]))
+                catch_up()
+            until(lambda: len(set(catch_up())) == 1, 30)
+        running = set()
+        for event in line.seen:
+            if event.type == "error":
+                assert event.error.type != "server_error"
+            elif event.type == "response.created":
+                running.add(event.response.id)
+            elif event.type == "response.done":
+                running.remove(event.response.id)
+                assert event.response.status != "failed", event.response.status_details
+            elif event.type.startswith("response."):
+                assert event.response_id in running
+    until(gateway.idle, 20)
 
 
 def socket_at(gateway, path, **options):

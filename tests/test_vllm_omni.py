@@ -41,7 +41,6 @@ def test_its_client_gets_replies_of_the_same_shape(showroom, kind, model):
     """Ours may have more fields. Memory is not measured by the request, and an error here names its `param`."""
     ours = omni_client.shapes(showroom.omni.url, kind, model)
     known = {".choices[].message.content[].peak_memory_mb: number", ".error.param: null"}
-    known |= {".uploaded_voices: []"}  # another test may have stored one
     missing = {name: sorted(set(lines) - set(ours[name]) - known) for name, lines in RECORDED[kind].items()}
     assert not any(missing.values()), missing
 

@@ -82,10 +82,10 @@ class Checkpoint:
         from huggingface_hub.utils.tqdm import tqdm
 
         class Passing(tqdm):
-            """The hub leaves its stacked bars on the screen, for the next lines to overwrite."""
+            """The hub leaves its stacked bars on the screen, for the next lines to overwrite. Most take no time."""
 
             def __init__(self, *args: Any, **kwargs: Any) -> None:
-                super().__init__(*args, **kwargs | {"leave": False})  # type: ignore[no-untyped-call]
+                super().__init__(*args, **kwargs | {"leave": False, "delay": 0.3})  # type: ignore[no-untyped-call]
                 bars.callback(self.close)
 
         with ExitStack() as bars, self._hub() as (repo, file):
