@@ -46,7 +46,7 @@ def test_any_gateway_gives_the_metrics_of_the_whole_mesh(cluster):
     other.key = "secret"
     start(cluster, gateway, chain(cluster), "words", "words", "upper,tone")
     say(gateway)
-    assert other.metric("tokens_total", stage="words", kind="output") == 8
+    until(lambda: other.metric("tokens_total", stage="words", kind="output") == 8)  # counted once the job is stored
     assert other.metric("failovers_total") == other.metric("first_audio_seconds_count") == 0
     speak_through(gateway, lambda: gateway.signal_active("words"))
     until(gateway.idle)
