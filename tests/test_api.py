@@ -241,7 +241,7 @@ def test_a_disconnect_cancels_running_and_queued_work(mesh):
     ):
         # Both slots are taken, so this one never starts. On a busy machine it may leave before it is even queued.
         until(lambda: leave(stream=True) or mesh.request("/v1/mesh")[1]["queues"]["slow/words"]["waiting"])
-        assert mesh.request("/v1/mesh")[1]["queues"]["slow/words"]["held"] == 2
+        assert mesh.request("/v1/mesh")[1]["queues"]["slow/words"] == {"waiting": 1, "held": 2}
     until(mesh.idle, 30)
 
 

@@ -22,13 +22,14 @@ from stagemesh_gateway.video_store import FORMAT, VideoJob, new_id
 async def _submit(request: Request) -> VideoJob:
     mesh, (body, files) = Mesh.of(request), await read_body(request, VideoBody, briefs.FIELDS)
     model, now, settings = mesh.model(body.model), time.time(), mesh.settings
+    asked = body.shaped(model.canvas)
     job = VideoJob(
         FORMAT, new_id(), model.name, body.prompt, first_seed(body.seed) % 2**63,
-        msgspec.to_builtins(body.shaped(model.canvas)), body.by_stage(), int(now),
+        msgspec.to_builtins(asked), body.by_stage(), int(now),
         math.ceil(now + 3600 * settings.video_hours + settings.video_timeout), 0, None, None, None,
     )  # fmt: skip
     uploads = await briefs.gather(settings, body, files)
-    _, _, params = await prepare(settings, model, job.prompt, body.shaped(model.canvas), job.stage_params, uploads)
+    _, _, params = await prepare(settings, model, job.prompt, asked, job.stage_params, uploads)
     job.width, job.height, job.frames, job.fps = params.width, params.height, params.num_frames, params.fps or 1
     if len(await mesh.videos.ids()) >= settings.max_videos:
         raise RequestError(

@@ -27,9 +27,10 @@ class Stay(msgspec.Struct):
 
 async def take_part(bus: Bus, recent: Callable[[], Iterable[Stay]]) -> None:
     async def answer(message: Msg) -> None:
-        stays, request = list(recent()), message.data.decode()
-        newest = sorted(stays, key=lambda stay: stay.queued)[-32:]
-        chosen = [stay for stay in stays if stay.request == request] if request else newest
+        if request := message.data.decode():
+            chosen = [stay for stay in recent() if stay.request == request]
+        else:
+            chosen = sorted(recent(), key=lambda stay: stay.queued)[-32:]
         await message.respond(msgspec.msgpack.encode([msgspec.structs.replace(one, worker=bus.id) for one in chosen]))
 
     await bus.nc.subscribe(f"sm.timeline.{bus.id}", cb=answer)
