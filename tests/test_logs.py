@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from stagemesh.bus import wire
+from stagemesh.bus import jobs, wire
 from stagemesh.bus.connection import Bus
 from stagemesh.bus.logs import Reader, Superseded, Writer
 from stagemesh.bus.streams import LOGS
@@ -65,22 +65,22 @@ def test_every_reader_sees_one_history_whatever_goes_wrong(on_bus, seed):
     rng, total = random.Random(seed), 60
 
     class Unlucky(Reader):
-        async def _on_live(self, message):
+        def _on_live(self, message):
             for _ in range(rng.choice([0, 1, 1, 1, 2])):
-                await super()._on_live(message)
+                super()._on_live(message)
             if rng.random() < 0.2:
                 rng.shuffle(self._live)
 
     def lose_acks(bus):
-        request = bus.nc.request
+        call = bus.nc.call
 
         async def lossy(*arguments, **keywords):
-            reply = await request(*arguments, **keywords)
+            reply = await call(*arguments, **keywords)
             if rng.random() < 0.02:
                 raise nats.errors.TimeoutError
             return reply
 
-        bus.nc.request = lossy
+        bus.nc.call = lossy
 
     async def replica(bus, request, name):
         """Each chunk names the one before it, so a mix of two writers' continuations would show."""
@@ -119,7 +119,7 @@ def test_every_reader_sees_one_history_whatever_goes_wrong(on_bus, seed):
 
 def test_a_reader_that_hears_nothing_live_still_gets_everything(on_bus):
     class Deaf(Reader):
-        async def _on_live(self, message):
+        def _on_live(self, message):
             pass
 
     async def scenario(request, bus, *_):
@@ -183,5 +183,26 @@ def test_another_hosts_segment_number_is_not_taken_for_ours(on_bus):
         )
         handle.segment = decoy.segment
         assert not (await wire.load(consumer.pool, handle, Audio)).samples.any()
+
+    on_bus(scenario)
+
+
+def test_a_long_queue_is_pulled_in_batches_and_what_was_not_begun_goes_back(on_bus):
+    async def scenario(request, first, second, _):
+        queues = [jobs.Queue.of_stage(bus, "f", "s") for bus in (first, second)]
+        for number in range(40):
+            await jobs.enqueue(first, Request(str(number), "f", "chat", {}, 0, 0), b"%d" % number, "s")
+        for queue in queues:
+            await queue.open()
+        taken = [await queues[0].pull(100), await queues[0].pull(100)]
+        while len(queues[0].held) < 10:
+            await asyncio.sleep(0.01)
+        await queues[0].stop_pulling()
+        assert len(queues[0].held) == 2
+        while len(taken) < 40:
+            taken += filter(None, [await queues[1].pull(3)])
+            for delivery in taken[:2]:
+                await delivery.message.in_progress()
+        assert sorted(int(delivery.payload) for delivery in taken) == list(range(40))
 
     on_bus(scenario)

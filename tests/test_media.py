@@ -15,7 +15,9 @@ import pytest
 import torch
 
 from harness import audio_file, image_file, video_file
+from stagemesh.encoder import Encoder
 from stagemesh.errors import RequestError
+from stagemesh.messages import Audio
 from stagemesh.settings import Settings
 from stagemesh_gateway import embeds
 from stagemesh_gateway.fetch import Fetcher, from_base64, is_allowed
@@ -207,3 +209,12 @@ def test_a_name_that_changes_its_address_is_checked_each_time(sites, monkeypatch
     with pytest.raises(RequestError, match="private"):
         asyncio.run(fetch("http://shifty.test", "p"))
     assert (allowed.hits, private.hits) == (1, 0)
+
+
+def test_pcm_is_rounded_and_clipped_as_ffmpeg_does_it_for_wav():
+    halves = np.arange(-40, 40) / 65536
+    samples = np.concatenate([np.random.default_rng(0).normal(0, 0.6, 50000), halves]).astype(np.float32)
+    pcm, wav = (Encoder(name, streamed=False) for name in ("pcm", "wav"))
+    for encoder in pcm, wav:
+        encoder.write([Audio(samples[:7], 24000), Audio(samples[7:], 24000)])
+    assert pcm.finish() == wav.finish()[44:] and pcm.samples == wav.samples == len(samples)

@@ -6,6 +6,7 @@ import signal
 import socket
 from pathlib import Path
 
+import httpx
 import nats
 import psutil
 import pytest
@@ -61,6 +62,26 @@ def test_replicas_ps_and_scale(cluster, file):
         until(lambda count=count: len(mesh.workers()) == count and mesh.answers() == bool(count))
     assert "'nope' is not a stage" in cluster.run("scale", "nope=1").stderr
     assert "its own --data-dir" in cluster.run("serve", file, "--port", str(free_port())).stderr
+
+
+def test_several_gateways_share_one_port_and_outlive_each_other(cluster, file):
+    mesh = cluster.serve(file, "--gateways", "2")
+
+    def listening():
+        found = psutil.net_connections("tcp")
+        return [one.pid for one in found if one.status == "LISTEN" and one.laddr.port == mesh.port]
+
+    def answer():
+        return mesh.request("/v1/chat/completions", {"model": "m", "messages": user("hi"), "max_tokens": 1})[0]
+
+    until(lambda: len(listening()) == 2 and all(mesh.answers() for _ in range(20)))
+    assert {answer() for _ in range(30)} == {200}
+    page = httpx.get(f"{mesh.url}/metrics").text
+    assert len([line for line in page.splitlines() if "requests_total" in line and "/v1/chat" in line]) == 2
+    os.kill(killed := listening()[0], signal.SIGKILL)
+    until(lambda: killed not in listening())
+    assert answer() == 200
+    until(lambda: len(listening()) == 2)
 
 
 def test_the_broker_is_private_and_forgets_the_last_runs_models(cluster, file):

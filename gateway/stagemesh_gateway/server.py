@@ -9,7 +9,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from stagemesh import heap
+from stagemesh import connections, heap
 from stagemesh.observe import logs, traces
 from stagemesh.settings import Settings
 from stagemesh_gateway.app import create_app
@@ -82,7 +82,8 @@ async def run(settings: Settings) -> None:
         timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they never race our close
     )  # fmt: skip
     logs.guard(settings)
-    listener = config.bind_socket()
+    connections.allow_many()
+    listener = connections.listen(settings, shared=settings.gateways > 1)
     # The kernel drops a client that takes nothing for this long. No close from here could get past what is unsent.
     milliseconds = min(2**31 - 1, int(1000 * max(2, settings.request_timeout)))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

@@ -25,6 +25,7 @@ from stagemesh.messages import INPUT, Chunk, End, Event, Modality, Request
 _QUEUE_FULL = 10077
 CHECK_SECONDS = 4
 REPLACED_SECONDS = 10  # that a request waits for a first replica of a version which another has replaced
+_Events = asyncio.Queue[Event | Exception]
 
 
 @dataclass(frozen=True)
@@ -58,21 +59,22 @@ class Client:
     async def stream(self, call: Call) -> AsyncGenerator[Event, None]:
         """Closing the generator cancels every stage."""
         kept, deadline = call.durable or ("", time.time() + self.bus.settings.request_timeout)
-        events: asyncio.Queue[Event | Exception] = asyncio.Queue(4)  # a slow client leaves its backlog in the broker
+        events: _Events = asyncio.Queue(4)  # a slow client leaves its backlog in the broker
         common = call.model.fingerprint, call.task, call.plan.steps
         gateway = "" if kept else self.bus.id
         requests = [
             Request(kept or call.id + f"-{i}" * bool(i), *common, seed, deadline, bool(kept), gateway, call.trace)
             for i, (_, seed) in enumerate(call.choices)
         ]
-        tasks = [asyncio.create_task(self._watch(call, requests, events))]
-        tasks += [asyncio.create_task(self._run(call, i, request, events)) for i, request in enumerate(requests)]
+        tasks = [asyncio.create_task(self._run(call, i, request, events)) for i, request in enumerate(requests)]
+        tasks.append(asyncio.create_task(self._watch(call, requests, events, heard := asyncio.Event())))
         try:
             open_outputs = len(call.choices) * len(call.plan.outputs)
             while open_outputs:
                 if isinstance(event := await events.get(), Exception):
                     raise event
                 open_outputs -= event[2] is None
+                heard.set()
                 yield event
         finally:
             for task in tasks:
@@ -84,7 +86,7 @@ class Client:
                 self._closing.add(task)
                 task.add_done_callback(self._closing.discard)
 
-    async def _run(self, call: Call, choice: int, request: Request, events: asyncio.Queue[Event | Exception]) -> None:
+    async def _run(self, call: Call, choice: int, request: Request, events: _Events) -> None:
         async def relay(modality: Modality, reader: Reader) -> None:
             while chunks := await reader.read():
                 await events.put((choice, modality, chunks))
@@ -127,7 +129,8 @@ class Client:
     async def _close(self, request: Request) -> None:
         self.bus.pool.release(request.id)
         with suppress(TimeoutError, RequestError):
-            await asyncio.wait_for(logs.close(self.bus, request), max(1, request.deadline - time.time()))
+            async with asyncio.timeout(max(1, request.deadline - time.time())):
+                await logs.close(self.bus, request)
 
     async def is_under_way(self, kept: str) -> bool:
         """Whether the broker still has a durable request's input."""
@@ -136,19 +139,19 @@ class Client:
     async def abandon(self, kept: str) -> None:
         await logs.close(self.bus, _durable(kept))
 
-    async def _watch(self, call: Call, requests: list[Request], events: asyncio.Queue[Event | Exception]) -> None:
+    async def _watch(self, call: Call, requests: list[Request], events: _Events, heard: asyncio.Event) -> None:
         """Ends a call that would otherwise wait for ever."""
         settings = self.bus.settings
         try:
             async with asyncio.timeout(requests[0].deadline - time.time()):
-                await self._check_until_failed(call, requests)
+                await self._check_until_failed(call, requests, heard)
         except TimeoutError:
             limit = settings.video_timeout if call.durable else settings.request_timeout
             await events.put(RequestError(f"The request passed its deadline of {limit:g} s.", status=504))
         except RequestError as error:
             await events.put(error)
 
-    async def _check_until_failed(self, call: Call, requests: list[Request]) -> NoReturn:
+    async def _check_until_failed(self, call: Call, requests: list[Request], heard: asyncio.Event) -> NoReturn:
         model, served = call.model, time.monotonic()
         checked, started = served, served
         dormant = [stage for stage in unserved(model, self.registry.present(), awake=True) if stage in call.plan.steps]
@@ -167,6 +170,9 @@ class Client:
                 )
             elif served == started < now - REPLACED_SECONDS and not call.durable and self._is_replaced(model):
                 raise RequestError("The model has been replaced by a newer version. Try again.", status=503)
+            if heard.is_set() and self.bus.reconnected_at < checked:
+                checked = now
+            heard.clear()
             if now - checked > CHECK_SECONDS and self.bus.steady_for > CHECK_SECONDS:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(2):

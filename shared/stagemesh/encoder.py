@@ -42,6 +42,7 @@ class Encoder:
         self.rate = like[0] if not rates or like[0] in rates else 48000
         self._streamed, self._speed = streamed, speed
         self._cheap = codec == "pcm_s16le" and speed == 1 and like == (RATE, 1)
+        self._raw = self._cheap and name == "pcm"
         self._buffer = io.BytesIO()
         # Bit-exact: no encoder tag, and so the plain 44-byte WAV header. Ogg pages go out every 100 ms, not 1 s.
         options = {"fflags": "+bitexact", "flush_packets": "1"} | (
@@ -68,6 +69,10 @@ class Encoder:
     def write(self, chunks: list[Audio]) -> bytes:
         for chunk in chunks:
             samples = np.atleast_2d(chunk.samples)
+            if self._raw and chunk.rate == RATE and not self._graph:  # FFmpeg's own rounding, in a tenth of its time
+                self._buffer.write(np.rint(samples * 32768).clip(-32768, 32767).astype("<i2"))
+                self._samples_out += samples.shape[1]
+                continue
             for start in range(0, samples.shape[1], FRAME):
                 frame = av.AudioFrame.from_ndarray(
                     samples[:, start : start + FRAME].T.reshape(1, -1), "flt", self._layout

@@ -18,16 +18,25 @@ def keep_warm() -> None:
         _mallopt(setting, megabytes << 20)
 
 
-def trim() -> None:
+def settle() -> None:
+    """Call once everything is loaded. Each full collection would walk the libraries' objects, and stall the streams."""
     gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
+def trim() -> None:
+    settled = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if settled:
+        gc.freeze()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_small() -> None:
-    """Call once everything is imported. PyAV's filter graphs hold native buffers in reference cycles, which only
-    full collections free. With the modules' objects frozen, those are cheap enough to make often."""
+    """PyAV's filter graphs hold native buffers in reference cycles, so the older generations are collected often."""
     _mallopt(_ARENA_MAX, 1)
-    gc.freeze()
-    gc.collect()
-    gc.set_threshold(700, 2, 2)
+    settle()
+    gc.set_threshold(10_000, 2, 2)

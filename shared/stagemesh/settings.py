@@ -26,6 +26,7 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(8091, ge=1, le=65535)
+    gateways: int = Field(1, ge=1, le=64)  # the processes of `serve` that share the port
     api_key: str | None = None
     omni: bool = False  # vLLM-Omni's defaults and reply shapes, where they are not OpenAI's
     allow_no_key: bool = False

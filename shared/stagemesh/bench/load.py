@@ -16,6 +16,7 @@ import aiohttp
 import msgspec
 import uvloop
 
+from stagemesh import connections
 from stagemesh.bench.report import Sample
 from stagemesh.bench.workload import Workload
 from stagemesh.errors import SetupError
@@ -116,6 +117,7 @@ def run(
     processes: int = 1,
     warmup: int = 1,
 ) -> list[Sample]:
+    connections.allow_many()
     for sample in uvloop.run(_drive(server, work, range(requests, requests + warmup), concurrency, None)):
         if sample.error:
             raise SetupError(f"the warm-up request failed: {sample.error}")

@@ -13,7 +13,7 @@ from stagemesh.errors import RequestError
 T = TypeVar("T")
 
 PATIENCE = 30  # seconds
-FULL = (10002, 10023, 10077)  # JetStream's codes for an account, a server and a stream with no room
+_FULL = (10002, 10023, 10077)  # JetStream's codes for an account, a server and a stream with no room
 
 
 async def cancellable(call: Awaitable[T]) -> T:
@@ -40,7 +40,7 @@ async def persist(call: Callable[[], Awaitable[T]]) -> T:
 
 
 def is_full(error: Exception) -> bool:
-    return isinstance(error, APIError) and error.err_code in FULL
+    return isinstance(error, APIError) and error.err_code in _FULL
 
 
 def unreachable() -> RequestError:

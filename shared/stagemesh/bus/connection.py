@@ -14,7 +14,6 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.errors import APIError
 from nats.js.kv import KeyValue
@@ -23,13 +22,13 @@ from nats.js.object_store import ObjectStore
 from stagemesh import plugins
 from stagemesh.bus import streams
 from stagemesh.bus.calls import cancellable, persist
+from stagemesh.bus.link import Link
 from stagemesh.connector import Connector
 from stagemesh.errors import SetupError
 from stagemesh.settings import Settings
 
 log = logging.getLogger(__name__)
 
-RPC_TIMEOUT = 2.0
 _NO_LEADER_YET = 10008
 
 
@@ -49,24 +48,10 @@ def _credentials(settings: Settings, url: str) -> dict[str, Any]:
     return options | ({"user_credentials": str(settings.nats_creds)} if settings.nats_creds else {})
 
 
-class _Client(Client):
-    """uvloop raises RuntimeError on a write to a socket that has just broken, which nats-py does not expect."""
-
-    async def _flush_pending(self, force_flush: bool = False) -> Any:
-        with suppress(RuntimeError, OSError):  # the reader notices the break, and reconnects
-            return await super()._flush_pending(force_flush)
-
-    async def _process_connect_init(self) -> None:
-        try:
-            await super()._process_connect_init()
-        except RuntimeError as error:
-            raise ConnectionError(error) from None
-
-
 class Bus:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.nc = _Client()
+        self.nc = Link()
         self.js = self.nc.jetstream()
         self.id = uuid.uuid4().hex
         self.pool: Connector = plugins.load("connectors", settings.connector)(self)

@@ -14,14 +14,14 @@ from typing import Self
 import msgspec
 import nats.errors
 from msgspec import Struct
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.js.api import RawStreamMsg
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 
 from stagemesh.bus import wire
-from stagemesh.bus.calls import FULL, persist, store_full
-from stagemesh.bus.connection import RPC_TIMEOUT, Bus
+from stagemesh.bus.calls import is_full, persist, store_full
+from stagemesh.bus.connection import Bus
+from stagemesh.bus.link import Raw
 from stagemesh.bus.streams import BULK, LOGS, LONG
 from stagemesh.connector import Stale
 from stagemesh.errors import RequestError
@@ -31,6 +31,7 @@ from stagemesh.stage import Output
 CLOSED = "_closed"
 """The log that the gateway ends when it stops listening. It cancels every stage, and releases their payloads."""
 
+BACKLOG = 64  # chunks that are enough for a record of their own
 LIVE_BACKLOG = 32  # messages kept for a slow reader; it reads the rest from the stream
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 
@@ -52,16 +53,7 @@ class Record(Struct, array_like=True):
     end: End | None = None
 
 
-class _Ack(Struct):
-    class Error(Struct):
-        err_code: int = 0
-        description: str = ""
-
-    seq: int = 0
-    error: Error | None = None
-
-
-_records, _acks = msgspec.msgpack.Decoder(Record), msgspec.json.Decoder(_Ack)
+_records = msgspec.msgpack.Decoder(Record)
 
 
 def truncated() -> RequestError:
@@ -78,13 +70,12 @@ class Log:
 
     async def _get(self, after: int) -> tuple[int, bytes] | None:
         body = b'{"seq":%d,"next_by_subj":"%b"}' % (after + 1, self.subject.encode())
-        reply = await self.bus.nc.request(f"$JS.API.DIRECT.GET.{self.stream}", body, RPC_TIMEOUT)
-        headers = reply.headers or {}
-        if "Nats-Sequence" in headers:
-            return int(headers["Nats-Sequence"]), reply.data
-        if headers.get("Status") == "404":
+        reply = await self.bus.nc.call(f"$JS.API.DIRECT.GET.{self.stream}", body)
+        if reply.status == b"404":
             return None
-        raise nats.errors.Error(headers)
+        if not reply.sequence:
+            raise nats.errors.Error(reply.headers)
+        return reply.sequence, reply.data
 
     async def _ask_leader(self, after: int | None) -> tuple[int, bytes] | None:
         """The next record, or the last. A direct get is faster, but in a cluster it may reach a node that lags."""
@@ -126,7 +117,7 @@ class Writer(Log):
         self._stored_end: End | None = None
         self._pending: deque[tuple[int, Chunk]] = deque()
         self._appended = self._written = 0
-        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._lingering = False
         self._work, self._progress = asyncio.Event(), asyncio.Event()
 
     async def recover(self) -> list[Chunk | None]:
@@ -136,7 +127,7 @@ class Writer(Log):
             for entry in record.entries:
                 if entry.index == len(history):
                     inline = isinstance(entry.payload, bytes)
-                    history.append(await _load(self.bus, entry, False) if inline else None)
+                    history.append(await wire.load(self.bus.pool, entry.payload, _kind(entry)) if inline else None)
             self.end = record.end or self.end
         self._stored_end = self.end
         if self.end == End("done") and any(chunk is None for chunk in history):
@@ -146,12 +137,11 @@ class Writer(Log):
     def append(self, output: Output) -> None:
         if isinstance(output, End):
             self.end = output
-            if not self._ended.done():
-                self._ended.set_result(None)
         else:
             self._pending.append(output)
             self._appended += 1
-        self._work.set()
+        if self.end or not self._lingering:
+            self._work.set()
 
     async def write(self, index: int, chunk: Chunk) -> None:
         """Stores one chunk now, in a log that has no end."""
@@ -188,8 +178,18 @@ class Writer(Log):
             self._progress.set()
             if end:
                 return
-            if not self._pending and entries[-1].type in ("Text", "Codes") and (seconds := linger()):
-                await asyncio.wait([self._ended], timeout=seconds)
+            small = entries[-1].type in ("Text", "Codes") and len(self._pending) < BACKLOG
+            if small and not self.end and (seconds := linger()):
+                await self._linger(seconds)
+
+    async def _linger(self, seconds: float) -> None:
+        self._work.clear()
+        self._lingering, timer = True, asyncio.get_running_loop().call_later(seconds, self._work.set)
+        try:
+            await self._work.wait()
+        finally:
+            self._lingering = False
+            timer.cancel()
 
     def _take(self) -> tuple[list[Entry], int]:
         entries, size = [], 0
@@ -211,17 +211,18 @@ class Writer(Log):
         data = msgspec.msgpack.encode(record)
         headers = {"Nats-Expected-Last-Subject-Sequence": str(self.sequence)}
 
-        async def attempt() -> _Ack:
-            ack = _acks.decode((await self.bus.nc.request(self.subject, data, RPC_TIMEOUT, headers=headers)).data)
-            if ack.error and ack.error.err_code in FULL and not self.patient:
-                raise store_full()
-            if ack.error and ack.error.err_code not in _WRONG_LAST_SEQUENCE:
-                raise nats.errors.Error(ack.error.description)
-            return ack
+        async def attempt() -> int | None:
+            try:
+                return await self.bus.nc.store(self.subject, data, headers)
+            except APIError as error:
+                if is_full(error) and not self.patient:
+                    raise store_full() from None
+                if error.err_code not in _WRONG_LAST_SEQUENCE:
+                    raise
+            return None
 
-        ack = await persist(attempt)
-        if not ack.error:
-            self.sequence = ack.seq
+        if sequence := await persist(attempt):
+            self.sequence = sequence
         elif not (found := await self._ask_leader(self.sequence)):
             raise truncated()
         elif found[1] == data:  # an earlier try was stored, and only its ack was lost
@@ -232,7 +233,7 @@ class Writer(Log):
     async def abort(self, error: RequestError) -> None:
         """Ends a log that cannot be continued, whatever is left of it."""
         data = msgspec.msgpack.encode(Record(self.bus.id, self.sequence, [], End.of(error)))
-        await persist(lambda: self.bus.js.publish(self.subject, data, RPC_TIMEOUT))
+        await persist(lambda: self.bus.nc.store(self.subject, data))
 
 
 async def close(bus: Bus, request: Request) -> None:
@@ -243,10 +244,10 @@ async def close(bus: Bus, request: Request) -> None:
         await writer.run()
 
 
-async def _load(bus: Bus, entry: Entry, copy: bool) -> Chunk:
+def _kind(entry: Entry) -> type[Chunk]:
     if entry.type not in CHUNK_TYPES:
         raise RequestError(f"A stage sent a {entry.type} to a reader that does not know that type.", status=500)
-    return await wire.load(bus.pool, entry.payload, CHUNK_TYPES[entry.type], copy)
+    return CHUNK_TYPES[entry.type]
 
 
 class Reader(Log):
@@ -267,7 +268,7 @@ class Reader(Log):
         self._silences = 0
         self.end: End | None = None
         self._behind = not empty
-        self._live: deque[Msg] = deque(maxlen=LIVE_BACKLOG)
+        self._live: deque[Raw] = deque(maxlen=LIVE_BACKLOG)
         self._entries: dict[int, Entry] = {}
         self._count = 0
         self._waiter: asyncio.Future[None] | None = None
@@ -277,7 +278,7 @@ class Reader(Log):
 
     async def __aenter__(self) -> Self:
         subject = f"sm.live.{self.request.id}.{self.name}"
-        self._subscription = await self.bus.nc.subscribe(subject, cb=self._on_live)
+        self._subscription = await self.bus.nc.listen(subject, self._on_live)
         self.bus.doubts.add(self._on_doubt)
         self._timer = asyncio.get_running_loop().call_later(1, self._tick, 1)
         return self
@@ -293,12 +294,14 @@ class Reader(Log):
         """The next chunks, or None after the last. Raises RequestError where the log ends in an error."""
         while True:
             chunks: list[Chunk] = []
-            with suppress(Stale):  # the producer's successor will send it again
-                while self._count in self._entries:
-                    if (entry := self._entries[self._count]).type != self._skip:
-                        chunks.append(await _load(self.bus, entry, self._copy))
+            try:
+                while entry := self._entries.get(self._count):
+                    if entry.type != self._skip:
+                        chunks.append(await wire.load(self.bus.pool, entry.payload, _kind(entry), self._copy))
                     del self._entries[self._count]
                     self._count += 1
+            except Stale:  # the producer's successor will send it again
+                pass
             if chunks:
                 return chunks
             if self.end:
@@ -326,15 +329,14 @@ class Reader(Log):
             if record := await self._read_stored():
                 self._behind = True
         if record:
-            self._entries.update((entry.index, entry) for entry in record.entries if entry.index >= self._count)
+            self._entries |= {entry.index: entry for entry in record.entries if entry.index >= self._count}
             self.end = record.end or self.end
         return bool(record) or bool(self._live) or self._behind
 
     def _read_live(self) -> Record | None:
         while self._live:
             message = self._live.popleft()
-            assert message.headers
-            if (sequence := int(message.headers["Nats-Sequence"])) > self.sequence:
+            if (sequence := message.sequence) > self.sequence:
                 record = _records.decode(message.data)
                 if record.previous == self.sequence:
                     self.sequence = sequence
@@ -346,7 +348,7 @@ class Reader(Log):
         self._waiter = asyncio.get_running_loop().create_future()
         await self._waiter
 
-    async def _on_live(self, message: Msg) -> None:
+    def _on_live(self, message: Raw) -> None:
         self._heard = True
         self._live.append(message)
         self._wake()

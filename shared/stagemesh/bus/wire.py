@@ -107,7 +107,7 @@ def unpack(data: memoryview, kind: type[T]) -> T:
 
 def store(connector: Connector, request: str, value: Struct) -> Payload:
     parts = pack(value)
-    return b"".join(parts) if sum(part.nbytes for part in parts) <= INLINE_LIMIT else connector.put(request, parts)
+    return b"".join(parts) if sum(map(len, parts)) <= INLINE_LIMIT else connector.put(request, parts)
 
 
 async def load(connector: Connector, payload: Payload, kind: type[T], copy: bool = False) -> T:

@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 from rich import get_console
 from rich.markup import escape
 
-from stagemesh import platforms, targets
+from stagemesh import connections, platforms, targets
 from stagemesh.bus.registry import unserved
 from stagemesh.errors import SetupError
 from stagemesh.local import broker
@@ -99,7 +99,7 @@ def _own_broker(settings: Settings) -> Iterator[Finding]:
     fix = None if fine else f"Give a --data-dir that can be written and has {needed / GB:.1f} GiB free"
     yield Finding(f"Data folder {settings.data_dir}, {free / GB:.0f} GiB free", fix)
     try:
-        broker.check_port(settings)
+        connections.listen(settings).close()
     except SetupError as error:
         yield Finding(str(error), "", fatal=False)
 

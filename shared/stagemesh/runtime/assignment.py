@@ -158,8 +158,12 @@ class Assignment:
         writer, host = Writer(self._bus, self.request, stage), self._hosts[stage]
         feeds: list[asyncio.Task[None]] = []
         job = visit = None
+        admitted: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
         try:
-            history = await writer.recover()
+            # The inputs are read while the stage's own log is, and both take one round trip.
+            sources = self.request.steps[stage].inputs
+            feeds = [self._group.create_task(self._feed(host, admitted, source, handover)) for source in sources]
+            history = [] if handover else await writer.recover()  # its source has only begun, so it has none
             name = f"{self.request.id}.{stage}"
             if state := await self._saves.load(name) if host.stage.saves else None:
                 self._saved.add(name)
@@ -174,7 +178,7 @@ class Assignment:
                 visit = Visit(host.meters, self.request, None if handover or self._jobs else self.delivery)
                 job = host.admit(self.request, history, self._sink(writer, history, visit), state)
                 self._jobs[job] = host
-                feeds = [self._group.create_task(self._feed(host, job, source, handover)) for source in job.inputs]
+                admitted.set_result(job)
                 if host.stage.saves:
                     feeds.append(self._group.create_task(self._keep_saving(name, job, writer)))
             host.unexpect(self.request.id)
@@ -235,17 +239,17 @@ class Assignment:
                 self._group.create_task(persist(enqueue))
         return handovers
 
-    async def _feed(self, host: Host, job: Job, source: str, handover: _Handover | None) -> None:
+    async def _feed(self, host: Host, admitted: asyncio.Future[Job], source: str, handover: _Handover | None) -> None:
         try:
             if handover:
                 while not isinstance(output := await handover.outputs.get(), End):
-                    host.feed(job, source, output[1])
+                    host.feed(await admitted, source, output[1])
                 output.check()
             else:
                 async with Reader(self._bus, self.request, source) as reader:
                     while chunks := await reader.read():
                         for chunk in chunks:
-                            host.feed(job, source, chunk)
-            host.feed(job, source, None)
+                            host.feed(await admitted, source, chunk)
+            host.feed(await admitted, source, None)
         except RequestError as error:  # an error travels down the graph, to the logs that the gateway reads
-            host.end(job, End("cancelled") if error.code == "cancelled" else End.of(error))
+            host.end(await admitted, End("cancelled") if error.code == "cancelled" else End.of(error))

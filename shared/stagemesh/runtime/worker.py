@@ -105,7 +105,8 @@ class Worker:
         host = self._hosts[stage]
         while True:
             await host.room()
-            if not (delivery := await self._queues[stage].pull()) or not (request := await self._read(delivery)):
+            delivery = await self._queues[stage].pull(host.free_slots)
+            if not delivery or not (request := await self._read(delivery)):
                 continue
             # Meanwhile it may have fallen asleep, or a stage in this process may have handed a request over.
             await host.room(self._sleepers[stage].rouse)
@@ -151,6 +152,7 @@ async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None
     hosts: dict[str, Host] = {}
     await load_stages(pipeline, stages, settings, hosts)
     logs.guard(settings)
+    heap.settle()
 
     def interrupt() -> None:
         drain.set()

@@ -22,7 +22,6 @@ REFUSED = {  # by the reason. A key here is taken only with a value that turns i
     "ray_address worker_backend",
     "each replica takes a job when it has a free slot": "omni_lb_policy batch_timeout request_batch_max_wait_ms "
     "active_stream_window strategy_config",
-    "run `stagemesh gateway` several times": "api_server_count",
     "the checkpoint decides that": "task_type model_class_name diffusion_load_format diffusers_* custom_pipeline_args "
     "auxiliary_text_encoder",
     "use --set denoise.loras.NAME=FILE": "lora_path lora_backend lora_scale",

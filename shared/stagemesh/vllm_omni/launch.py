@@ -26,7 +26,8 @@ _SHORT = {
 _SWITCH = re.compile(
     r"(enable|disable|use|vae_use|enforce)_.*|headless|trust_remote_code|async_.*|step_execution|log_stats"
 )
-_OWN = ("deploy_config", "stage_overrides", "default_sampling_params", "served_model_name")
+_SETTINGS = {"allowed_origins": "allowed_origins", "api_server_count": "gateways"}
+_OWN = ("deploy_config", "stage_overrides", "default_sampling_params", "served_model_name", *_SETTINGS)
 _NESTED = ("engine_args", "engine_extras", "parallel_config")
 
 
@@ -61,7 +62,7 @@ class Launch:
         while rest:
             self._read_flag(word, rest) if (word := rest.pop(0)).startswith("-") else self._targets.append(word)
         self._targets += [str(self._flags.pop("model"))] if "model" in self._flags else []
-        self.settings = {"allowed_origins": self._flags.pop("allowed_origins", None)}
+        self.settings = {ours: self._flags.pop(theirs, None) for theirs, ours in _SETTINGS.items()}
 
     def _read_flag(self, word: str, rest: list[str]) -> None:
         flag, equals, text = word.partition("=")
