@@ -66,7 +66,7 @@ $(CONTAINERS)/base.tar: | $(UV)
 	command -v dockerd >/dev/null || (apt-get update && apt-get install -y --no-install-recommends docker.io)
 	apt-get install -y --no-install-recommends iptables iproute2 debootstrap
 	mkdir -p $(CONTAINERS)
-	debootstrap --variant=minbase --include=python3-venv,nats-server,wget bookworm $(CONTAINERS)/root
+	debootstrap --variant=minbase --include=python3-venv,g++,nats-server,wget bookworm $(CONTAINERS)/root
 	tar -C $(CONTAINERS)/root -cf $@ . && rm -rf $(CONTAINERS)/root
 
 $(CONTAINERS)/wheels.done: pyproject.toml constraints.txt | $(UV)

@@ -14,6 +14,10 @@ ARG PIP_TRUSTED_HOST
 ARG EXTRAS
 ARG TORCH_INDEX
 
+# Triton and `torch.compile` build their launchers as they run.
+RUN if [ -n "$EXTRAS" ] && ! command -v g++; then \
+    apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists; fi
+
 # The dependencies come first, under an empty package, so that a change of the source does not fetch them again.
 COPY pyproject.toml constraints.txt /src/
 RUN cd /src && mkdir -p shared gateway workers/llm workers/codec workers/diffusion && touch README.md \

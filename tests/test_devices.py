@@ -10,6 +10,7 @@ from in_process import Run, complete, load_stage
 from pretend_gpu import PretendGpu, pretend
 from stagemesh.bus import wire
 from stagemesh.messages import Audio, Brief, Conversation, Image, Message, Part, Text, Video
+from stagemesh.nn import graphs
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real one")]
 
@@ -38,8 +39,9 @@ def test_no_stage_mixes_the_devices(dummy, monkeypatch, family, variant, params)
     chunks = [Text("Hello.")] if variant else [Conversation([Message("user", MEDIA)])]
     stages = [] if variant else [("thinker", {"engine": "native"}, {"max_tokens": 4})]
     pretend(monkeypatch)
+    monkeypatch.setattr(graphs, "wanted", lambda *_: False)
     monkeypatch.setattr(ThreadPoolExecutor, "submit", at_once)  # the books are kept for one thread
-    for name, options, asked in [*stages, ("talker", {"graphs": False}, speaks), ("code2wav", {}, {})]:
+    for name, options, asked in [*stages, ("talker", {}, speaks), ("code2wav", {}, {})]:
         with PretendGpu() as books:
             run = Run(load_stage(folder, name, **options), chunks, **asked)
             run.job.readers = ["next"]

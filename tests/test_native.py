@@ -185,3 +185,7 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(seed, spread, top_k, top_p
     sampler.truncate(probs, Params(top_k=top_k, top_p=top_p))
     kept = transformers.TopPLogitsWarper(top_p)(None, transformers.TopKLogitsWarper(top_k or 500)(None, logits))
     assert torch.equal(probs > 0, kept[0].isfinite())
+    together = logits.softmax(-1).repeat(3, 1)
+    sampler.truncate_together(together, [Params(top_k=top_k, top_p=top_p), Params(top_k=-1), Params(top_k=1)])
+    assert torch.equal(together[0], probs) and together[1].equal(logits[0].softmax(-1))
+    assert together[2].count_nonzero() == 1

@@ -1,25 +1,16 @@
 """The talker engine and the codecs, driven by hand: whatever the timing, a stream is what it would be alone."""
 
-import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from in_process import Run, complete, load_stage, with_saves
 from stagemesh.messages import Audio, Codes, Prompted, Text, ToolCall, Usage
-from stagemesh.nn.placement import Placement
-from stagemesh_llm.talker import frames
 
 pytestmark = pytest.mark.slow
-
-GRAPHS = torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")
-needs_graphs = pytest.mark.skipif(not GRAPHS, reason="test_graph_path_in_tritons_interpreter runs it")
 
 
 def reply(rng, family):
@@ -114,57 +105,3 @@ def test_token2wav_resumes_from_a_save(dummy):
     for i in (0, 2, len(saves) - 1):
         rest = with_saves(run := Run(stage, given, 3, history=whole.chunks[: i + 2], state=saves[i][0]))
         assert len(rest) <= len(saves) - i and np.array_equal(joined(run.chunks), joined(whole.chunks))
-
-
-class Tracer:
-    """Stands in for CUDA capture: it replays the recorded operations and none of the Python, and a read of any
-    tensor's values while it records is an error."""
-
-    def __call__(self, step, *examples):
-        traced = make_fx(lambda *inputs: step(*inputs))(*examples)
-        names = {str(node.target) for node in traced.graph.nodes}
-        assert not [
-            name for name in names for word in ("nonzero", "bincount", "lift_fresh", "masked_select") if word in name
-        ]
-        return traced
-
-
-@needs_graphs
-@pytest.mark.parametrize("family", ["qwen3-omni", "qwen2.5-omni"])
-def test_graphs_give_the_plain_steps_codes(dummy, monkeypatch, family):
-    plain = load_stage(dummy(family), "talker", dtype="float32", graphs=False)
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(frames, "Recorder", Tracer)
-        monkeypatch.setattr(Placement, "is_cpu", False)  # the layers are built as for an accelerator
-    graphs = load_stage(dummy(family), "talker", dtype="float32", graphs=True, slots=4, prefill_tokens=40)
-    assert len(graphs.frames._graphs) == 3
-    expected = spoken(complete(requests(plain, family, 4, 12)))
-    assert spoken(complete(requests(graphs, family, 4, 12), random.Random(0))) == expected
-
-
-@needs_graphs
-def test_graphs_that_disagree_are_not_used(dummy, monkeypatch):
-    monkeypatch.setattr("stagemesh_llm.native.fixed._attend", lambda query, *_: query)
-    stage = load_stage(dummy("qwen3-omni"), "talker", graphs=True, slots=2)
-    assert not stage.frames._graphs and complete(requests(stage, "qwen3-omni", 1))[0]
-
-
-@pytest.mark.skipif(bool(GRAPHS), reason="the graph tests run directly")
-def test_graph_path_in_tritons_interpreter():
-    """Triton reads that switch once, when it is imported."""
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_graphs"]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "3 passed" in run.stdout, run.stdout
-
-
-@pytest.mark.skipif(bool(GRAPHS), reason="the graph tests run it")
-def test_the_attention_kernel_compiles_for_an_h100():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from stagemesh_llm.native.fixed import paged_attention
-
-    sizes = {"HEADS": 16, "KV_HEADS": 8, "DIM": 128, "PAGE": 32}
-    types = ["*bf16"] * 4 + ["*i64"] * 2 + ["i32"] + ["constexpr"] * 4
-    source = triton.compiler.ASTSource(paged_attention, dict(zip(paged_attention.arg_names, types, strict=True)), sizes)
-    assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,8 +22,6 @@ BIASES = ("self_attn.q_proj.bias", "self_attn.k_proj.bias", "self_attn.v_proj.bi
 SCALES = ("self_attn_layer_scale.scale", "mlp_layer_scale.scale")
 ROUTER, SHARED_EXPERT = "mlp.gate.weight", "mlp.shared_expert_gate.weight"
 
-FEW_ROWS = 256
-
 
 class Shape(NamedTuple):
     layers: int
@@ -31,31 +30,70 @@ class Shape(NamedTuple):
     head_dim: int
 
 
-def _norm(weight: Tensor, eps: float, place: Placement) -> Linear:
+class Norm:
     """RMS normalisation of the last dimension. `weight` may have a row for each head."""
-    weight, size = place(weight), weight.shape[-1]
-    if place.is_cpu and place.dtype == torch.float32:  # there `rms_norm` is twice as many operations as these
-        scaled, floor = weight * size**0.5, torch.tensor(eps * size).sqrt()
-        return lambda x: (x * scaled).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
-    if weight.ndim > 1:
-        return lambda x: torch.rms_norm(x, (size,), None, eps).mul_(weight)
-    return lambda x: torch.rms_norm(x, (size,), weight, eps)
+
+    def __init__(self, weight: Tensor, eps: float, place: Placement) -> None:
+        self.weight = weight = place(weight)
+        self.eps, size = eps, weight.shape[-1]
+        self.apply: Linear
+        if place.is_cpu and place.dtype == torch.float32:  # there `rms_norm` is twice as many operations as these
+            scaled, floor = weight * size**0.5, torch.tensor(eps * size).sqrt()
+            self.apply = lambda x: (x * scaled).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
+        elif weight.ndim > 1:
+            self.apply = lambda x: torch.rms_norm(x, (size,), None, eps).mul_(weight)
+        else:
+            self.apply = lambda x: torch.rms_norm(x, (size,), weight, eps)
 
 
-def _gated(gate_up: Linear, down: Linear) -> Linear:
-    def mlp(x: Tensor) -> Tensor:
-        gate, up = gate_up(x).chunk(2, -1)
-        return down(F.silu(gate).mul_(up))
+class Ops:
+    """The work between a model's matrix products, in plain torch. `kernels.Fused` does the same in few launches."""
 
-    return mlp
+    def add_norm(self, x: Tensor, update: Tensor, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        x = update.add_(x) if scale is None else torch.addcmul(x, update, scale)
+        return x, norm.apply(x)
+
+    def turn(self, qk: Tensor, norm: Norm | None, turns: Turns) -> Tensor:
+        return turn(norm.apply(qk) if norm else qk, turns)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate).mul_(up)
+
+    def mix(self, experts: "Experts", x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of each token's experts. `chosen` and `weights` are [tokens, top_k]."""
+        ranked, order = chosen.flatten().sort(stable=True)
+        rows = order // chosen.shape[1]
+        counts = torch.bincount(ranked, minlength=len(experts.each)).tolist()
+        used = [expert for expert, count in zip(experts.each, counts, strict=True) if count]
+        groups = x.index_select(0, rows).split_with_sizes([count for count in counts if count])
+        outputs = torch.cat([expert(group, self) for expert, group in zip(used, groups, strict=True)])
+        return torch.zeros_like(x).index_add_(0, rows, outputs.mul_(weights.view(-1, 1).index_select(0, order)))
+
+    def snake(self, x: Tensor, frequency: Tensor, height: Tensor) -> Tensor:
+        """A vocoder's activation, with the channels last."""
+        wave = x * frequency
+        if wave.is_cpu and wave.dtype == torch.float32:
+            np.sin(wave.numpy(), out=wave.numpy())  # nearly three times as fast as torch's
+        else:
+            wave.sin_()
+        return torch.addcmul(x, wave.mul_(wave), height, out=wave)
 
 
-def _dense(weights: Weights, place: Placement) -> Linear:
+PLAIN = Ops()
+Mlp = Callable[[Tensor, Ops], Tensor]
+
+
+def _gated(gate_up: Linear, down: Linear) -> Mlp:
+    return lambda x, ops: down(ops.gate(gate_up(x)))
+
+
+def _dense(weights: Weights, place: Placement) -> Mlp:
     return _gated(stored(weights, place, "gate_proj", "up_proj"), stored(weights, place, "down_proj"))
 
 
 class Experts:
-    def __init__(self, weights: Weights, config: Mapping[str, Any], place: Placement, fixed: bool) -> None:
+    def __init__(self, weights: Weights, config: Mapping[str, Any], place: Placement) -> None:
         router = weights["gate.weight"]
         self._router, self._top_k = linear(router, None, place), config["num_experts_per_tok"]
         self._normalise = config["norm_topk_prob"]
@@ -65,92 +103,63 @@ class Experts:
             each = [weights / "experts" / i for i in range(len(router))]
             gate_up = torch.stack([torch.cat([one["gate_proj.weight"], one["up_proj.weight"]]) for one in each])
             down = torch.stack([one["down_proj.weight"] for one in each])
-        self._all = None
-        if fixed:
-            gate_up, down = place(gate_up), place(down).transpose(0, 1).contiguous().transpose(0, 1)
-            self._all = gate_up.flatten(0, 1), down.transpose(0, 1).flatten(1)  # views of the same memory
+        if not place.is_cpu:  # a CPU keeps only its packed copies
+            self.stacked = gate_up, down = place(gate_up).contiguous(), place(down).contiguous()
         pairs = zip(gate_up, down, strict=True)
-        self._experts = [_gated(linear(first, None, place), linear(second, None, place)) for first, second in pairs]
+        self.each = [_gated(linear(first, None, place), linear(second, None, place)) for first, second in pairs]
         self._shared = None
         if "shared_expert_gate.weight" in weights:
             self._shared = _dense(weights / "shared_expert", place), stored(weights, place, "shared_expert_gate")
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, ops: Ops) -> Tensor:
         weights, chosen = self._router(x).softmax(-1, dtype=torch.float32).topk(self._top_k)
         weights = (weights / weights.sum(-1, keepdim=True) if self._normalise else weights).to(x.dtype)
-        if self._all and len(x) <= FEW_ROWS:
-            # Every expert runs, and the unchosen get a weight of zero. That needs no word from the host, and with
-            # few rows an accelerator's time goes on reading the weights, most of which a batch needs anyway.
-            gate, up = F.linear(x, self._all[0]).view(len(x), len(self._experts), 2, -1).unbind(2)
-            mix = x.new_zeros(len(x), len(self._experts)).scatter_(1, chosen, weights)
-            out = F.linear((F.silu(gate) * up * mix[:, :, None]).flatten(1), self._all[1])
-        else:
-            chosen, order = chosen.flatten().sort(stable=True)
-            rows = order // self._top_k
-            counts = torch.bincount(chosen, minlength=len(self._experts)).tolist()
-            used = [expert for expert, count in zip(self._experts, counts, strict=True) if count]
-            groups = x.index_select(0, rows).split_with_sizes([count for count in counts if count])
-            outputs = torch.cat([expert(group) for expert, group in zip(used, groups, strict=True)])
-            out = torch.zeros_like(x).index_add_(0, rows, outputs.mul_(weights.view(-1, 1).index_select(0, order)))
-        return out.addcmul_(self._shared[0](x), self._shared[1](x).sigmoid()) if self._shared else out
+        out = ops.mix(self, x, chosen, weights)
+        return out.addcmul_(self._shared[0](x, ops), self._shared[1](x).sigmoid()) if self._shared else out
 
 
 class Layer:
-    def __init__(
-        self, weights: Weights, config: Mapping[str, Any], shape: Shape, place: Placement, fixed: bool
-    ) -> None:
-        attention, mlp, self._shape, eps = weights / "self_attn", weights / "mlp", shape, config["rms_norm_eps"]
-        self._attention_norm = _norm(weights["input_layernorm.weight"], eps, place)
-        self._mlp_norm = _norm(weights["post_attention_layernorm.weight"], eps, place)
-        self._qkv = stored(attention, place, "q_proj", "k_proj", "v_proj")
-        self._out = stored(attention, place, "o_proj")
-        self._mlp = Experts(mlp, config, place, fixed) if ROUTER in weights else _dense(mlp, place)
-        self._scales = [place(weights[name]) for name in SCALES if name in weights]
-        self._head_norm = None
+    def __init__(self, weights: Weights, config: Mapping[str, Any], shape: Shape, place: Placement) -> None:
+        attention, mlp, eps = weights / "self_attn", weights / "mlp", config["rms_norm_eps"]
+        self.norm = Norm(weights["input_layernorm.weight"], eps, place)
+        self.mlp_norm = Norm(weights["post_attention_layernorm.weight"], eps, place)
+        self.qkv, self.out = stored(attention, place, "q_proj", "k_proj", "v_proj"), stored(attention, place, "o_proj")
+        self.mlp: Mlp = Experts(mlp, config, place) if ROUTER in weights else _dense(mlp, place)
+        self.scales = [place(weights[name]) if name in weights else None for name in SCALES]
+        self.head_norm = None
         if HEAD_NORMS[0] in weights:
             query, key = (weights[name] for name in HEAD_NORMS)
-            self._head_norm = _norm(torch.stack([query] * shape.heads + [key] * shape.kv_heads), eps, place)
-
-    def _add(self, update: Tensor, x: Tensor, which: int) -> Tensor:
-        return torch.addcmul(x, update, self._scales[which]) if self._scales else update.add_(x)
-
-    def __call__(self, x: Tensor, index: int, turns: Turns, attend: Attend) -> Tensor:
-        _, heads, kv_heads, dim = self._shape
-        qkv = self._qkv(self._attention_norm(x)).view(x.shape[0], -1, dim)
-        qk, value = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
-        if self._head_norm:
-            qk = self._head_norm(qk)
-        query, key = turn(qk, turns).split_with_sizes((heads, kv_heads), 1)
-        x = self._add(self._out(attend(index, query, key, value)), x, 0)
-        return self._add(self._mlp(self._mlp_norm(x)), x, 1)
+            self.head_norm = Norm(torch.stack([query] * shape.heads + [key] * shape.kv_heads), eps, place)
 
 
 class Decoder:
     def __init__(
-        self,
-        weights: Weights,
-        config: Mapping[str, Any],
-        place: Placement,
-        parts: Sequence[str] = (),
-        fixed: bool = False,
+        self, weights: Weights, config: Mapping[str, Any], place: Placement, parts: Sequence[str] = ()
     ) -> None:
-        """With `fixed`, and always on an accelerator, a step of few rows never waits for the host."""
         heads, count = config["num_attention_heads"], config["num_hidden_layers"]
         dim = config.get("head_dim") or config["hidden_size"] // heads
         self.shape = Shape(count, heads, config["num_key_value_heads"], dim)
         weights.require(f"layers.{index}.{part}" for index in range(count) for part in parts)
-        self._norm = _norm(weights["norm.weight"], config["rms_norm_eps"], place)
-        self._layers = [
-            Layer(weights / "layers" / index, config, self.shape, place, fixed or not place.is_cpu)
-            for index in range(count)
-        ]
+        last = Norm(weights["norm.weight"], config["rms_norm_eps"], place)
+        self._layers = [Layer(weights / "layers" / index, config, self.shape, place) for index in range(count)]
+        self._norms = [*(layer.norm for layer in self._layers), last]
 
     def __call__(
-        self, x: Tensor, turns: Turns, attend: Attend, after: Callable[[int, Tensor], None] | None = None
+        self,
+        x: Tensor,
+        turns: Turns,
+        attend: Attend,
+        ops: Ops = PLAIN,
+        after: Callable[[int, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """From embeddings [tokens, hidden] to the final states. `after` sees each layer's output, and may change it."""
-        for index, layer in enumerate(self._layers):
-            x = layer(x, index, turns, attend)
-            if after:
-                after(index, x)
-        return self._norm(x)
+        """From embeddings [tokens, hidden] to the final states. `after` gives what to go on with after each layer."""
+        _, heads, kv_heads, dim = self.shape
+        normed = self._norms[0].apply(x)
+        for index, (layer, next_norm) in enumerate(zip(self._layers, self._norms[1:], strict=True)):
+            qk, value = layer.qkv(normed).view(x.shape[0], -1, dim).split_with_sizes((heads + kv_heads, kv_heads), 1)
+            query, key = ops.turn(qk, layer.head_norm, turns).split_with_sizes((heads, kv_heads), 1)
+            x, normed = ops.add_norm(x, layer.out(attend(index, query, key, value)), layer.scales[0], layer.mlp_norm)
+            x, normed = ops.add_norm(x, layer.mlp(normed, ops), layer.scales[1], next_norm)
+            if after and (changed := after(index, x)) is not x:
+                x, normed = changed, next_norm.apply(changed)
+        return normed

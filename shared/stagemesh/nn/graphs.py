@@ -1,40 +1,90 @@
 """CUDA graphs, and other vendors' like them. What they wrap is ordinary code, which also runs as it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stagemesh import platforms
+from stagemesh.errors import SetupError
+from stagemesh.nn.placement import Placement
 
-Step = Callable[..., tuple[Tensor, ...]]
+Tensors = Sequence[Tensor]
+Step = Callable[..., Tensors]
+
+
+def wanted(option: bool | None, place: Placement) -> bool:
+    """From a stage's option `graphs`."""
+    if option and place.is_cpu:
+        raise SetupError("option `graphs` needs an accelerator, and this stage runs on the CPU")
+    return platforms.of(place.device).graphs_by_default if option is None else option
+
+
+def sizes_to(most: int) -> list[int]:
+    """Numbers of rows to record, so that at most a third of a large batch is padding."""
+    steps = [1, 2, 4, 8, *(size << shift for shift in range(most.bit_length()) for size in (16, 24))]
+    return [*(size for size in steps if size < most), most]
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Whether an accelerated result is the plain one, but for the rounding of their type."""
+    tolerance = 1e-2 if expected.dtype == torch.float32 else 0.1  # cuDNN's float32 has only ten bits
+    return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
 class Recorder:
     """Its graphs share their working memory, so a result is valid only until the next replay of any of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._platform = device, platforms.of(device)
         self._pool: Any = None
+        self._side: Any = None  # one for all: cuBLAS keeps a workspace for each stream
 
-    def __call__(self, step: Step, *examples: Tensor) -> Step:
-        """`step` must do the same operations for any inputs of these shapes, and never read a tensor's values."""
-        if not (platform := platforms.of(examples[0].device)).graph:
-            return step
-        buffers, device = [example.clone() for example in examples], platform.module
-        side = device.Stream()
-        side.wait_stream(device.current_stream())
-        with device.stream(side):  # libraries choose their kernels and take their workspaces on a first call
-            step(*buffers)
-        device.current_stream().wait_stream(side)
+    def __call__(self, run: Callable[[], Tensors]) -> Callable[[], Tensors]:
+        if not (platform := self._platform).graph:
+            return run
+        device = platform.module
+        self._side = self._side or device.Stream()
+        self._side.wait_stream(device.current_stream())
+        with device.stream(self._side):  # kernels are chosen and compiled on a first call
+            run()
+        device.current_stream().wait_stream(self._side)
         graph = getattr(device, platform.graph)()
-        with device.graph(graph, self._pool, side, **platform.graph_options):
-            results = step(*buffers)
+        with device.graph(graph, self._pool, self._side, **platform.graph_options):
+            results = run()
         self._pool = graph.pool()
 
-        def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
-            for buffer, given in zip(buffers, inputs, strict=True):
-                buffer.copy_(given, non_blocking=True)
+        def replay() -> Tensors:
             graph.replay()
             return results
 
         return replay
+
+
+class Graphs:
+    """A step, recorded for several numbers of rows. It must treat rows apart, and never read a tensor's values.
+
+    `blank` has one row of each input, which pads a batch and changes no stream's state.
+    """
+
+    def __init__(self, recorder: Recorder, step: Step, blank: Tensors, sizes: Sequence[int]) -> None:
+        self.sizes, self._step, self._device = sorted(sizes), step, recorder.device
+        self._blank = [row.to(self._device) for row in blank]
+        self._buffers = [torch.stack([row] * max(sizes)) for row in self._blank]
+        # The largest comes first, so that the others fit in its memory.
+        self._replays = {size: self._record(recorder, size) for size in reversed(self.sizes)}
+
+    def _record(self, recorder: Recorder, size: int) -> Callable[[], Tensors]:
+        return recorder(lambda: self._step(*(buffer[:size] for buffer in self._buffers)))
+
+    def __call__(self, *inputs: Tensor) -> Tensors:
+        """More rows than any graph has run as ordinary code."""
+        if (rows := len(inputs[0])) > self.sizes[-1]:
+            return self._step(*(given.to(self._device) for given in inputs))
+        size = next(size for size in self.sizes if size >= rows)
+        for buffer, given, blank in zip(self._buffers, inputs, self._blank, strict=True):
+            buffer[:rows].copy_(given, non_blocking=True)
+            if rows < size:
+                buffer[rows:size] = blank
+        return [result[:rows].clone() for result in self._replays[size]()]

@@ -154,7 +154,9 @@ class Translator:
         if key == "max_num_batched_tokens" and (self._is_engine or self._is_talker):
             return self._set("native.prefill_tokens" if self._is_engine else "prefill_tokens", value)
         if key == "enforce_eager" and value:
-            return self._set("graphs", False) if self._is_talker else True
+            if self._is_engine or self._is_talker or self._first.cls == "qwen3-code2wav":
+                self._set("native.graphs" if self._is_engine else "graphs", False)
+            return True
         return False
 
     def _sampling(self, key: str, values: Json) -> bool:

@@ -7,12 +7,11 @@ stream. Nothing here reads a tensor's values on the host.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stagemesh.nn.decoder import SCALES, Decoder
+from stagemesh.nn.decoder import PLAIN, SCALES, Decoder, Ops
 from stagemesh.nn.linear import linear, stored
 from stagemesh.nn.placement import Placement
 from stagemesh.nn.rotary import Rotary
@@ -26,6 +25,7 @@ class Rows(NamedTuple):
 
     seats: Tensor
     starts: Tensor  # frames decoded before this piece
+    ops: Ops = PLAIN
 
 
 class Seating:
@@ -43,8 +43,7 @@ class Seating:
         return self._buffers[-1]
 
     def clear(self, seat: int) -> None:
-        for buffer in self._buffers:
-            buffer[seat].zero_()
+        torch._foreach_zero_([buffer[seat] for buffer in self._buffers])
 
 
 class Past:
@@ -108,12 +107,7 @@ class Snake:
         self._height = place(1 / (weights["beta"].float().exp() + 1e-9))
 
     def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        wave = x * self._frequency
-        if wave.is_cpu and wave.dtype == torch.float32:
-            np.sin(wave.numpy(), out=wave.numpy())  # nearly three times as fast as torch's
-        else:
-            wave.sin_()
-        return torch.addcmul(x, wave.mul_(wave), self._height, out=wave)
+        return rows.ops.snake(x, self._frequency, self._height)
 
 
 class Residual:
@@ -170,4 +164,5 @@ class WindowedTransformer:
             heard = F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
             return heard.transpose(1, 2).reshape(streams * frames, -1)
 
-        return self._decoder(x.flatten(0, 1), self._rotary(positions.flatten()), attend).view(streams, frames, -1)
+        turns = self._rotary(positions.flatten())
+        return self._decoder(x.flatten(0, 1), turns, attend, rows.ops).view(streams, frames, -1)

@@ -3,13 +3,14 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from stagemesh.graph import Description
 from stagemesh.memory import Claim
 from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Task, Usage
-from stagemesh.nn import placement
+from stagemesh.nn import graphs, placement
 from stagemesh.nn.placement import DeviceOptions
 from stagemesh.stage import Context, Example, Job, Stage
 from stagemesh_codec.causal import Rows
@@ -18,6 +19,10 @@ from stagemesh_codec.qwen3_codec import LONGEST, RATE, Qwen3Codec, locate
 from stagemesh_codec.stream import CodeStream
 
 SOON = 0.3  # seconds
+
+
+class CodecOptions(DeviceOptions):
+    graphs: bool | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,13 +35,19 @@ class _Stream(CodeStream):
 
 class Code2Wav(Stage):
     def __init__(self, context: Context) -> None:
-        options = context.options(DeviceOptions)
+        options = context.options(CodecOptions)
         placement.budget(context)  # it has no cache to size, but must not start where the plan has no room
         with torch.inference_mode():
             self._codec = Qwen3Codec(context.model_path(), options)
         self.slots, self._seating = options.slots, self._codec.seating
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
         self._most_frames = 64 if self._codec.place.is_cpu else 256  # in one step, for which a new stream must wait
+        self.graphs: dict[int, graphs.Graphs] = {}
+        if graphs.wanted(options.graphs, self._codec.place):
+            from stagemesh_codec.recorded import record  # only this path needs Triton
+
+            with torch.inference_mode():
+                self.graphs = record(self._codec, self._most_frames)
         self._cost = 1e-4  # the seconds that a frame has lately taken. On a slow CPU, that sets a step's size
         self._free = list(reversed(range(self.slots)))
         self._streams: dict[Job, _Stream] = {}
@@ -46,7 +57,7 @@ class Code2Wav(Stage):
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
         folder, prefix = locate(context.model_path())
-        return placement.claim(context, context.options(DeviceOptions), folder, (prefix,), caches=False)
+        return placement.claim(context, context.options(CodecOptions), folder, (prefix,), caches=False)
 
     def example(self) -> Example:
         return Example("chat", [Codes([[0] * self._codec.groups] * (2 * LONGEST - 1))], Params())
@@ -86,7 +97,10 @@ class Code2Wav(Stage):
         if not unheard and (first := stream.job.params.initial_codec_chunk_frames):
             return min(available, first, LONGEST) * (available >= first or stream.input_ended), True
         in_hand = (stream.listener.dry_at - now) * RATE / self._seating.rate
-        return frames_to_decode(available, stream.input_ended, -unheard, in_hand, LONGEST), True
+        frames = frames_to_decode(available, stream.input_ended, -unheard, in_hand, LONGEST)
+        if self.graphs and frames and stream.input_ended:  # a last piece is padded to a graph's size, and to others'
+            frames = 1 << (frames - 1).bit_length()
+        return frames, True
 
     @torch.inference_mode()
     def step(self) -> bool:
@@ -106,16 +120,23 @@ class Code2Wav(Stage):
                 stream.seat = self._free.pop()
                 self._seating.clear(stream.seat)
         self._share_cores()
-        device = self._codec.place.device
-        codes = torch.tensor([stream.waiting[:frames] for stream in batch], device=device)
-        rows = Rows(*torch.tensor([[s.seat for s in batch], [s.position for s in batch]], device=device))
-        sound = self._codec(codes, rows).cpu().numpy() if whole else self._codec.read(codes, rows)
+        sound = self._decode(batch, frames, whole)
         if whole and frames * len(batch) >= 16:
             self._cost += ((time.monotonic() - now) / (frames * len(batch)) - self._cost) / 4
         for stream, samples in zip(batch, sound, strict=True):
             if stream.position >= stream.unheard:
-                stream.play(samples[0 if stream.position else self._seating.blank :], RATE)
+                end = len(stream.waiting) * self._seating.rate
+                stream.play(samples[0 if stream.position else self._seating.blank : end], RATE)
             stream.position += frames
             del stream.waiting[:frames]
             stream.finish_if_done()
         return True
+
+    def _decode(self, batch: list[_Stream], frames: int, whole: bool) -> Any:
+        pieces = [stream.waiting[:frames] + stream.waiting[-1:] * (frames - len(stream.waiting)) for stream in batch]
+        codes, places = torch.tensor(pieces), torch.tensor([[s.seat for s in batch], [s.position for s in batch]])
+        if whole and frames in self.graphs:
+            return self.graphs[frames](codes, *places)[0].cpu().numpy()
+        codes, (seats, starts) = codes.to(self._codec.place.device), places.to(self._codec.place.device)
+        rows = Rows(seats, starts)
+        return self._codec(codes, rows).cpu().numpy() if whole else self._codec.read(codes, rows)

@@ -52,7 +52,7 @@ class Qwen3Codec:
         config = read_json(folder / "config.json")[f"{prefix}_config"]
         weights, self.groups = everything / prefix, config["num_quantizers"]
         self.place = place = Placement.choose(options.own_device, options.dtype, weights["decoder.0.conv.bias"].dtype)
-        self.seating = seating = Seating(options.slots, place)
+        self.seating = seating = Seating(options.slots + 1, place)  # the last is for rows that pad a batch
 
         transformer = WindowedTransformer(weights / "pre_transformer", config, LONGEST, seating)
         self._context: list[Layer]
@@ -92,8 +92,8 @@ class Qwen3Codec:
         # From here the signals are larger than the weights, and a CPU does best with what fits its cache.
         size = max(1, 8 // codes.shape[1]) if self.place.is_cpu else len(x)
         parts = zip(x.split(size), rows.seats.split(size), rows.starts.split(size), strict=True)
-        samples = torch.cat([_through(self._long, part, Rows(seats, starts)) for part, seats, starts in parts])
-        return samples[:, :, 0].float().clamp_(-1, 1)
+        samples = [_through(self._long, part, Rows(seats, starts, rows.ops)) for part, seats, starts in parts]
+        return torch.cat(samples)[:, :, 0].float().clamp_(-1, 1)
 
 
 def _through(layers: list[Layer], x: Tensor, rows: Rows) -> Tensor:

@@ -28,6 +28,7 @@ class NativeOptions(Options):
     threads: Positive | None = None
     cache_mb: Positive | None = None
     prefill_tokens: Positive | None = None
+    graphs: bool | None = None
 
 
 class EngineOptions(Spread):

@@ -10,8 +10,7 @@ from stagemesh.nn.linear import fuse, pack_linears
 from stagemesh.nn.placement import Placement
 from stagemesh.nn.rotary import Rotary
 from stagemesh.nn.weights import Weights
-from stagemesh_llm.native.attention import Batch
-from stagemesh_llm.native.model import CacheSize, Model, PagedModel, Running
+from stagemesh_llm.native.model import CacheSize, DecoderModel, Model, Running
 from stagemesh_llm.native.scheduler import PAGE, Span
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe")
@@ -34,24 +33,20 @@ def _to(media: dict[str, Tensor], place: Placement) -> dict[str, Tensor]:
     return {key: place(value) if value.is_floating_point() else value.to(place.device) for key, value in media.items()}
 
 
-class PagedCausal(PagedModel):
+class PagedCausal(DecoderModel):
     def __init__(self, source: Any, cache_size: CacheSize, place: Placement) -> None:
         text = source.get_decoder()
         weights = Weights.take(text.state_dict())
         del text.layers  # so that only one is ever in memory twice
-        self._place, self._decoder = place, Decoder(weights, text.config.to_dict(), place)
-        rotary = type(text.rotary_emb)(text.config)  # a new one: its frequencies must stay float32
-        self._rotary = Rotary(rotary.inv_freq, place, rotary.attention_scaling)
-        super().__init__(self._decoder.shape, fuse(place, source.lm_head), cache_size, place)
-        self._table = source.get_input_embeddings().weight.detach().to(place.device)
+        decoder, table = Decoder(weights, text.config.to_dict(), place), source.get_input_embeddings().weight
+        theirs = type(text.rotary_emb)(text.config)  # a new one: its frequencies must stay float32
+        rotary = Rotary(theirs.inv_freq, place, theirs.attention_scaling)
+        super().__init__(decoder, rotary, table, fuse(place, source.lm_head), cache_size, place)
         self.context_length = source.config.get_text_config().max_position_embeddings
         if source.config.model_type in SPLICING_MODELS:
             text.embed_tokens = None
             self._vision = source.model.to(*place)
             pack_linears(self._vision, place)
-
-    def _embed(self, ids: list[int]) -> Tensor:
-        return self._place(self._table.index_select(0, torch.tensor(ids, device=self._place.device)))
 
     def prepare(self, slot: Running) -> None:
         prompt = slot.sequence.input
@@ -62,14 +57,15 @@ class PagedCausal(PagedModel):
             slot.state = self._embed(prompt.ids)
             slot.state[torch.tensor(prompt.ids) == self._vision.config.image_token_id] = torch.cat(list(features))
 
-    def hidden(self, spans: list[Span[Running]], batch: Batch) -> Tensor:
+    def hidden(self, spans: list[Span[Running]]) -> Tensor:
         x, row = self._embed([token for slot, start, end in spans for token in slot.ids[start:end]]), 0
         for slot, start, end in spans:
             if slot.state is not None and start < len(slot.state):
                 given = slot.state[start:end]
                 x[row : row + len(given)] = given
             row += end - start
-        return self._decoder(x, self._rotary(batch.positions), batch.attend)
+        positions = torch.tensor([at for _, start, end in spans for at in range(start, end)], dtype=torch.float32)
+        return self.stepper(spans, x, positions[:, None].expand(-1, 3))[0]
 
 
 class PlainCausal(Model):

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.memory import Budget
+from stagemesh.nn import graphs
 from stagemesh.nn.decoder import Shape
 from stagemesh.nn.placement import Placement, thread_sharer
 from stagemesh_llm.engine import Engine, EngineOptions, NativeOptions, Sequence
 from stagemesh_llm.native import causal, omni
 from stagemesh_llm.native.attention import cache_size
-from stagemesh_llm.native.model import Model, Running
+from stagemesh_llm.native.model import CacheSize, DecoderModel, Model, Running
 from stagemesh_llm.native.sampler import sample
 from stagemesh_llm.native.scheduler import PAGE, Scheduler
 from stagemesh_llm.native.whisper import Whisper
@@ -26,8 +28,17 @@ def _load(path: Path, options: EngineOptions, native: NativeOptions, budget: Bud
     def size(shape: Shape) -> int:
         return cache_size(shape, place, options.slots, native.cache_mb, budget)
 
+    model = _build(path, config, options, size, place)
+    if graphs.wanted(native.graphs, place) and isinstance(model, DecoderModel):
+        model.record(options.slots)
+    elif native.graphs:
+        raise SetupError(f"option `native.graphs`: a {config.model_type} model cannot be recorded")
+    return model, config.get_text_config().vocab_size
+
+
+def _build(path: Path, config: Any, options: EngineOptions, size: CacheSize, place: Placement) -> Model:
     if config.model_type in omni.THINKERS:
-        return omni.OmniThinker(path, config, size, place), config.get_text_config().vocab_size
+        return omni.OmniThinker(path, config, size, place)
     loader = transformers.AutoModelForCausalLM
     if config.model_type == "whisper":
         loader = transformers.AutoModelForSpeechSeq2Seq
@@ -45,14 +56,9 @@ def _load(path: Path, options: EngineOptions, native: NativeOptions, budget: Bud
     )
     if report["missing_keys"]:
         raise SetupError(f"{path} lacks these weights: {', '.join(sorted(report['missing_keys'])[:8])}")
-    model: Model
     if config.model_type == "whisper":
-        model = Whisper(source, path, size, place)
-    elif paged:
-        model = causal.PagedCausal(source, size, place)
-    else:
-        model = causal.PlainCausal(source, options.slots, place)
-    return model, config.get_text_config().vocab_size
+        return Whisper(source, path, size, place)
+    return causal.PagedCausal(source, size, place) if paged else causal.PlainCausal(source, options.slots, place)
 
 
 class NativeEngine(Engine):

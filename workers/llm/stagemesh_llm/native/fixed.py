@@ -1,59 +1,76 @@
-"""Decoding over the paged cache with shapes that never change, so that a CUDA graph can replay it."""
+"""Attention over the paged cache with shapes that never change, so that a graph can replay it."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stagemesh_llm.native.attention import Cache
-from stagemesh_llm.native.scheduler import PAGE
+
+@triton.jit
+def _absorb(
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, used: tl.tensor, peak: tl.tensor, total: tl.tensor,
+    sums: tl.tensor, SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Adds a page of tokens to a running softmax, whose sums are rescaled when the maximum grows."""
+    scores = tl.where(used[None, :], tl.dot(query, keys, input_precision="ieee") * SCALE, -float("inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+    sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee")
+    return higher, total * fade + tl.sum(weights, 1), sums
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def paged_attention(
-    out: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, positions: tl.tensor,
-    width: int, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    out: tl.tensor, query: tl.tensor, key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    table: tl.tensor, where: tl.tensor, STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row and head. It walks the row's pages, and rescales its sums when the maximum grows."""
-    row, head = tl.program_id(0), tl.program_id(1)
-    dims, offsets = tl.arange(0, DIM), tl.arange(0, PAGE)
-    own = (row * HEADS + head) * DIM + dims
-    query = tl.load(queries + own).to(tl.float32) * DIM**-0.5
-    last = tl.load(positions + row)
-    peak, total, sums = tl.full((), -float("inf"), tl.float32), tl.zeros((), tl.float32), tl.zeros((DIM,), tl.float32)
-    for index in range(last // PAGE + 1):
-        page = tl.load(tables + row * width + index)
-        base = (page * KV_HEADS + head // (HEADS // KV_HEADS)) * DIM * PAGE
-        used = index * PAGE + offsets <= last
-        key = tl.load(keys + base + dims[:, None] * PAGE + offsets[None, :]).to(tl.float32)
-        value = tl.load(values + base + offsets[:, None] * DIM + dims[None, :], used[:, None], 0).to(tl.float32)
-        scores = tl.where(used, tl.sum(query[:, None] * key, 0), -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 0))
-        weights, fade = tl.exp(scores - higher), tl.exp(peak - higher)
-        total = total * fade + tl.sum(weights, 0)
-        sums = sums * fade + tl.sum(weights[:, None] * value, 0)
-        peak = higher
-    tl.store(out + own, (sums / total).to(out.dtype.element_ty))
+    """One program for each token and key head. It stores that key and value, and serves the queries that share them.
 
-
-@torch.library.custom_op("stagemesh::attend", mutates_args=())
-def _attend(query: Tensor, keys: Tensor, values: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
-    query = query.contiguous()
-    out, (rows, heads, dim) = torch.empty_like(query), query.shape
-    paged_attention[rows, heads](
-        out, query, keys, values, tables, positions, tables.shape[1], heads, keys.shape[1], dim, PAGE
-    )
-    return out
+    This step's tokens are read from the inputs and not from the cache, which other programs are still writing.
+    """
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    pages, start, last = table + tl.load(where + 3 * row), tl.load(where + 3 * row + 1), tl.load(where + 3 * row + 2)
+    group, dims, offsets = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, BLOCK), tl.arange(0, PAGE)
+    across, down = dims[None, :], dims[:, None]
+    own, real = (head * GROUP + group) * DIM + across, (group < GROUP) & (across < DIM)
+    queries = tl.load(query + row * STRIDE + own, real, 0)
+    peak, total = tl.full((GROUP_BLOCK,), -float("inf"), tl.float32), tl.zeros((GROUP_BLOCK,), tl.float32)
+    sums = tl.zeros((GROUP_BLOCK, BLOCK), tl.float32)
+    for first in range(0, start, PAGE):
+        base, used = (tl.load(pages + first // PAGE) * KV_HEADS + head) * DIM * PAGE, first + offsets < start
+        k = tl.load(keys + base + down * PAGE + offsets[None, :], down < DIM, 0)
+        v = tl.load(values + base + offsets[:, None] * DIM + across, used[:, None] & (across < DIM), 0)
+        peak, total, sums = _absorb(queries, k, v, used, peak, total, sums, DIM**-0.5)
+    for first in range(start, last + 1, PAGE):
+        rows, used = (row - last + first + offsets) * STRIDE + head * DIM, first + offsets <= last
+        k = tl.load(key + rows[None, :] + down, used[None, :] & (down < DIM), 0)
+        v = tl.load(value + rows[:, None] + across, used[:, None] & (across < DIM), 0)
+        peak, total, sums = _absorb(queries, k, v, used, peak, total, sums, DIM**-0.5)
+    heard = sums / tl.maximum(total, 1)[:, None]  # only padding has a total under 1
+    tl.store(out + row * KV_HEADS * GROUP * DIM + own, heard.to(out.dtype.element_ty), real)
+    if last >= 0:
+        page, new = (tl.load(pages + last // PAGE) * KV_HEADS + head) * DIM * PAGE, row * STRIDE + head * DIM + dims
+        tl.store(keys + page + dims * PAGE + last % PAGE, tl.load(key + new, dims < DIM), dims < DIM)
+        tl.store(values + page + last % PAGE * DIM + dims, tl.load(value + new, dims < DIM), dims < DIM)
 
 
 class FixedBatch:
-    """One new token in each row. `tables` [rows, width] lists each row's pages, and stays on the device."""
+    """Each token is a row, whether of a prompt or not, and a span's rows are adjacent.
 
-    def __init__(self, cache: Cache, tables: Tensor, positions: Tensor) -> None:
-        self._cache, self._tables, self._positions = cache, tables, positions.contiguous()
-        self._page, self._offset = tables.gather(1, positions[:, None] // PAGE)[:, 0], positions % PAGE
+    `keys` and `values` are laid out as a `Cache`'s. `where` [tokens, 3] holds the place in `table` where the token's
+    sequence lists its pages, its span's first position, and its own. A row at position -1 is padding.
+    """
+
+    def __init__(self, keys: Tensor, values: Tensor, table: Tensor, where: Tensor) -> None:
+        self._keys, self._values, self._table, self._where = keys, values, table, where.contiguous()
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self._cache.store(layer, self._page, self._offset, key, value)
-        heard: Tensor = _attend(query, keys, values, self._tables, self._positions)
-        return heard.flatten(1)
+        (rows, heads, _), (_, _, kv_heads, dim, page) = query.shape, self._keys.shape
+        assert query.stride() == key.stride() == value.stride()  # they are parts of one product
+        out, group = query.new_empty(rows, heads * dim), heads // kv_heads
+        blocks = (max(16, triton.next_power_of_2(size)) for size in (group, dim))  # the least for a product
+        paged_attention[rows, kv_heads](
+            out, query, key, value, self._keys[layer], self._values[layer], self._table, self._where,
+            query.stride(0), kv_heads, group, dim, page, *blocks,
+        )  # fmt: skip
+        return out

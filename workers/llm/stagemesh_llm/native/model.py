@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from stagemesh.nn.decoder import Shape
+from stagemesh.nn.decoder import Decoder, Shape
+from stagemesh.nn.graphs import Recorder
 from stagemesh.nn.linear import Linear
 from stagemesh.nn.placement import Placement
+from stagemesh.nn.rotary import Rotary
 from stagemesh_llm.engine import Sequence
-from stagemesh_llm.native.attention import Batch, Cache
+from stagemesh_llm.native.attention import Cache
 from stagemesh_llm.native.scheduler import Slot, Span
+from stagemesh_llm.native.stepper import Stepper
 
 CacheSize = Callable[[Shape], int]  # in bytes
 
@@ -53,10 +57,28 @@ class PagedModel(Model):
         self._cache.clear(pages)
 
     @abstractmethod
-    def hidden(self, spans: list[Span[Running]], batch: Batch) -> Tensor: ...
+    def hidden(self, spans: list[Span[Running]]) -> Tensor: ...
 
     def forward(self, spans: list[Span[Running]]) -> Tensor:
-        hidden = self.hidden(spans, Batch(self._cache, spans))
+        hidden = self.hidden(spans)
         ends = accumulate(span.end - span.start for span in spans)
         rows = [end - 1 for span, end in zip(spans, ends, strict=True) if span.end == span.slot.length]
         return self._head(hidden if len(rows) == len(hidden) else hidden[rows]) if rows else hidden[:0]
+
+
+class DecoderModel(PagedModel):
+    """A model on our decoder, whose steps graphs can replay."""
+
+    def __init__(
+        self, decoder: Decoder, rotary: Rotary, table: Tensor, head: Linear, cache_size: CacheSize, place: Placement,
+        tap: int | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(decoder.shape, head, cache_size, place)
+        self._place, self._table = place, table.detach().to(place.device)
+        self.stepper = Stepper(decoder, rotary, self._cache, tap)
+
+    def record(self, slots: int) -> None:
+        self.stepper.record(Recorder(self._place.device), slots, self._table)
+
+    def _embed(self, ids: list[int]) -> Tensor:
+        return self._place(self._table.index_select(0, torch.tensor(ids, device=self._place.device)))

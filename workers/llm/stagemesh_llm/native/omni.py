@@ -16,8 +16,7 @@ from stagemesh.nn.placement import Placement
 from stagemesh.nn.rotary import Rotary
 from stagemesh.nn.weights import Weights
 from stagemesh_llm.engine import talker_layer
-from stagemesh_llm.native.attention import Batch
-from stagemesh_llm.native.model import CacheSize, PagedModel, Running
+from stagemesh_llm.native.model import CacheSize, DecoderModel, Running
 from stagemesh_llm.native.scheduler import Span
 
 THINKERS = {
@@ -35,7 +34,7 @@ class _Prompt:
     states: dict[int, Tensor] = field(default_factory=dict)  # for the talker, by where they start
 
 
-class OmniThinker(PagedModel):
+class OmniThinker(DecoderModel):
     def __init__(self, path: Path, config: Any, cache_size: CacheSize, place: Placement) -> None:
         everything, (name, parts) = Weights.open(path, place.device), THINKERS[config.model_type]
         weights, text = everything / "thinker", config.thinker_config.text_config.to_dict()
@@ -50,15 +49,11 @@ class OmniThinker(PagedModel):
                 parameter.data = place(parameter)
             pack_linears(encoder.to(place.device), place)
             setattr(self._source, tower, encoder)
-        self._place, self._decoder = place, Decoder(weights / "model", text, place, parts)
-        self._rotary = Rotary.of(text, self._decoder.shape.head_dim, place)
-        self._table, self._tap = weights["model.embed_tokens.weight"].to(place.device), talker_layer(config)
-        super().__init__(self._decoder.shape, stored(weights, place, "lm_head"), cache_size, place)
+        decoder, table = Decoder(weights / "model", text, place, parts), weights["model.embed_tokens.weight"]
+        rotary, head = Rotary.of(text, decoder.shape.head_dim, place), stored(weights, place, "lm_head")
+        super().__init__(decoder, rotary, table, head, cache_size, place, talker_layer(config))
         self.context_length = text["max_position_embeddings"]
         everything.finish("talker.*", "code2wav.*", "token2wav.*")
-
-    def _embed(self, ids: list[int]) -> Tensor:
-        return self._place(self._table[ids])
 
     def prepare(self, slot: Running) -> None:
         if slot.state is not None:
@@ -88,10 +83,11 @@ class OmniThinker(PagedModel):
         prompt.positions = positions[:, 0].T.float()
         prompt.shift = float(positions.max()) + 1 - len(ids)
 
-    def hidden(self, spans: list[Span[Running]], batch: Batch) -> Tensor:
+    def hidden(self, spans: list[Span[Running]]) -> Tensor:
         x = self._embed([token for slot, start, end in spans for token in slot.ids[start:end]])
         positions = torch.tensor([at + slot.state.shift for slot, start, end in spans for at in range(start, end)])
-        positions, deep, tapped, row = positions[:, None].repeat(1, 3).float(), [], [], 0
+        positions, row = positions[:, None].repeat(1, 3).float(), 0
+        deep: list[Tensor] = []
         for slot, start, end in spans:
             prompt: _Prompt = slot.state
             if prompt.embeds is not None and start < len(prompt.embeds):
@@ -100,20 +96,14 @@ class OmniThinker(PagedModel):
                 if prompt.positions is not None:
                     positions[rows] = prompt.positions[start:end]
                 if prompt.deep is not None:
-                    deep.append((rows, prompt.deep[:, start:end]))
+                    deep = deep or [torch.zeros_like(x) for _ in prompt.deep]
+                    for extra, own in zip(deep, prompt.deep, strict=True):
+                        extra[rows] = own[start:end]
             row += end - start
-
-        def after(layer: int, out: Tensor) -> None:
-            for rows, extra in deep:
-                if layer < len(extra):
-                    out[rows] += extra[layer]
-            if layer + 1 == self._tap:
-                tapped.append(out)
-
-        hidden = self._decoder(x, self._rotary(positions.to(x.device)), batch.attend, after)
-        for span, states in zip(spans, (tapped or [hidden])[0].split([s.end - s.start for s in spans]), strict=True):
+        outputs = self.stepper(spans, x, positions, deep)
+        for span, states in zip(spans, outputs[-1].split([s.end - s.start for s in spans]), strict=True):
             _keep(span, states)
-        return hidden
+        return outputs[0]
 
 
 def _keep(span: Span[Running], states: Tensor) -> None:

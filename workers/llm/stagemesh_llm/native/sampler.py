@@ -82,6 +82,18 @@ def truncate(probs: Tensor, params: Params) -> None:
     torch.threshold_(probs, float(floor.nextafter(floor.new_zeros(()))), 0)
 
 
+def truncate_together(probs: Tensor, params: list[Params]) -> None:
+    """The same for every row, with no read of the device. For an accelerator, a sort costs less than that."""
+    size = probs.shape[1]
+    counts = [min(one.top_k or size, size) if (one.top_k or 0) >= 0 else size for one in params]
+    shares = [2 if one.top_p is None or one.top_p >= 1 else one.top_p for one in params]
+    if min(counts) < size or min(shares) < 1:
+        best = probs.topk(max(counts)).values
+        mass, last = best.cumsum(1), torch.tensor(counts, device=probs.device)[:, None] - 1
+        wanted = mass.gather(1, last) * mass.new_tensor(shares)[:, None]
+        probs.masked_fill_(probs < best.gather(1, torch.searchsorted(mass, wanted).minimum(last)), 0)
+
+
 def _temperature(params: Params) -> float:
     return 1 if params.temperature is None else params.temperature
 
@@ -102,8 +114,11 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
         warm = [sequences[i] for i in rows]
         scale = logits.new_tensor([[1 / _temperature(sequence.params)] for sequence in warm])
         probs = (logits if len(rows) == len(logits) else logits[rows]).mul_(scale).softmax(-1)
-        for row, sequence in zip(probs, warm, strict=True):
-            truncate(row, sequence.params)
+        if probs.is_cpu:
+            for row, sequence in zip(probs, warm, strict=True):
+                truncate(row, sequence.params)
+        else:
+            truncate_together(probs, [sequence.params for sequence in warm])
         drawn = draw(probs, [sequence.job.seed for sequence in warm], [len(sequence.output) for sequence in warm])
         for i, token in zip(rows, drawn.tolist(), strict=True):
             ids[i] = token

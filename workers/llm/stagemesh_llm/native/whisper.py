@@ -65,7 +65,8 @@ class Whisper(PagedModel):
             recording.encoded = [layer.memory(encoded) for layer in self._layers]
         slot.state = recording.encoded
 
-    def hidden(self, spans: list[Span[Running]], batch: Batch) -> Tensor:
+    def hidden(self, spans: list[Span[Running]]) -> Tensor:
+        batch = Batch(self._cache, spans)
         ids = [token for slot, start, end in spans for token in slot.ids[start:end]]
         x = self._tokens[ids] + self._positions[batch.positions]
         for index, layer in enumerate(self._layers):

@@ -41,7 +41,7 @@ def qwen3_talker(
     place = Placement.choose(options.own_device, options.dtype, table.dtype)
     predictor = Predictor(weights / "code_predictor", config["code_predictor_config"], place(table), place)
     return Talker(
-        place, text, Decoder(weights / "model", text, place, (*HEAD_NORMS, *parts), bool(options.graphs)),
+        place, text, Decoder(weights / "model", text, place, (*HEAD_NORMS, *parts)),
         stored(weights, place, "codec_head"), predictor.table[: len(table)],
         text_projection(weights / "text_projection", place), filler, predictor,
         codes=predictor.vocabulary, ends=[config["codec_eos_token_id"]], frame_rate=12.5, defaults=defaults,

@@ -1,24 +1,24 @@
 """One step of a talker: the decoder, the first code, and the code predictor, for every stream at once.
 
-On a CUDA device one graph replays all of that. It runs the same code, but for attention that has fixed shapes.
+With `graphs`, one graph replays the decoder and another all the rest, and the host waits only for the frames.
 """
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, compress
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from stagemesh.nn.graphs import Recorder, Step
+from stagemesh.nn import graphs
+from stagemesh.nn.decoder import PLAIN, Ops
 from stagemesh.nn.rotary import Rotary
-from stagemesh_llm.native.attention import Batch, Cache
+from stagemesh_llm.native.attention import Cache
 from stagemesh_llm.native.scheduler import PAGE, Slot, Span
+from stagemesh_llm.native.stepper import Stepper
 from stagemesh_llm.talker.model import Talker
-from stagemesh_llm.talker.sampling import Chooser, Rule, noise_offsets, noise_table
+from stagemesh_llm.talker.sampling import Choose, Chooser, Rule, noise_offsets, noise_table
 
 log = logging.getLogger(__name__)
 
@@ -37,120 +37,97 @@ class Stream(Slot):
 
 
 class Frames:
-    def __init__(self, talker: Talker, slots: int, cache_bytes: int, graphs: bool) -> None:
+    def __init__(self, talker: Talker, slots: int, cache_bytes: int, recorded: bool) -> None:
         self._talker, self._device, (_, dtype) = talker, talker.place.device, talker.place
         self.cache = Cache(talker.decoder.shape, cache_bytes, dtype, self._device)
-        self.pages = self.cache.pages - 1  # the last page and the last seat are for the rows that pad a batch
-        self.context_length: int = min(talker.config["max_position_embeddings"], self.pages * PAGE)
-        self._rotary = Rotary.of(talker.config, talker.decoder.shape.head_dim, talker.place)
-        self._vocabulary = len(talker.table)
-        self._noise = noise_table(self._vocabulary, self._device)
-        self._is_end = torch.zeros(self._vocabulary, device=self._device)
+        self.context_length: int = min(talker.config["max_position_embeddings"], self.cache.pages * PAGE)
+        rotary = Rotary.of(talker.config, talker.decoder.shape.head_dim, talker.place)
+        self.stepper, vocabulary = Stepper(talker.decoder, rotary, self.cache), len(talker.table)
+        self._noise = noise_table(vocabulary, self._device)
+        self._is_end = torch.zeros(vocabulary, device=self._device)
         self._is_end[talker.ends] = 1
-        self._banned = (
-            (torch.arange(self._vocabulary, device=self._device) >= talker.codes) * (1 - self._is_end) * NEVER
-        )
-        self._seen = torch.zeros(slots + 1, self._vocabulary, dtype=torch.bool, device=self._device)
-        greedy = Rule(1, 1, 2)
-        self._padding = Stream(
-            1, pages=[self.pages], seat=slots, seed=0, first=greedy, rest=greedy, penalty=1, frames=[]
-        )
-        self._graphs: dict[int, Step] = {}
-        if graphs:
-            self._tables = torch.full((slots + 1, -(-self.context_length // PAGE)), self.pages, device=self._device)
-            self._record(slots)
+        self._banned = (torch.arange(vocabulary, device=self._device) >= talker.codes) * (1 - self._is_end) * NEVER
+        # The last seat is for the rows that pad a batch.
+        self._seen = torch.zeros(slots + 1, vocabulary, dtype=torch.bool, device=self._device)
+        self.graphs: graphs.Graphs | None = None
+        if recorded:
+            self.stepper.record(recorder := graphs.Recorder(self._device), slots, talker.table)
+            self._record(recorder, slots)
 
     def seat(self, stream: Stream) -> None:
-        self._seen[stream.seat] = False
-        self._seen[stream.seat, self._talker.penalised + [frame[0] for frame in stream.frames]] = True
-
-    def note_pages(self, streams: Sequence[Stream], fresh: list[int]) -> None:
-        self.cache.clear(fresh)
-        for stream in streams if self._graphs and fresh else ():
-            if stream.pages[-1] in fresh:
-                self._tables[stream.seat, : len(stream.pages)] = torch.tensor(stream.pages)
+        self._seen[stream.seat].zero_()
+        if earlier := self._talker.penalised + [frame[0] for frame in stream.frames]:
+            self._seen[stream.seat, earlier] = True
 
     def __call__(self, spans: list[Span[Any]], x: Tensor, positions: Tensor, speaking: list[bool]) -> list[list[int]]:
         """Runs the spans' inputs `x` at `positions` [tokens, 3]. Returns a frame for each span that is `speaking`."""
+        (hidden,) = self.stepper(spans, x, positions)
         rows = [end - 1 for end in compress(accumulate(span.end - span.start for span in spans), speaking)]
-        last = list(compress(spans, speaking))
-        if not self._graphs:
-            hidden = self._plain(spans, x, positions)
-            if not rows:
-                return []
-            widths = max(span.slot.first.top_k for span in last), max(span.slot.rest.top_k for span in last)
-            numbers, indices = (part.to(self._device) for part in self._settings(last))
-            return self._choose(hidden[rows] if len(rows) < len(x) else hidden, numbers, indices, widths).tolist()
-        if len(rows) < len(x):  # a prompt runs plainly up to its last token, which joins the others in the graph
-            heads = [
-                Span(slot, start, end - speaks) for (slot, start, end), speaks in zip(spans, speaking, strict=True)
-            ]
-            others = sorted(set(range(len(x))) - set(rows))
-            self._plain([span for span in heads if span.end > span.start], x[others], positions[others])
-            x, positions = x[rows], positions[rows]
-        return self._replay(last, x, positions)[0][: len(last)].tolist() if rows else []
+        if not (streams := [span.slot for span in compress(spans, speaking)]):
+            return []
+        settings = self._settings(streams)  # an accelerator is at work meanwhile
+        hidden = hidden[rows] if len(rows) < len(x) else hidden
+        if self.graphs:
+            return self.graphs(hidden, *settings)[0].tolist()
+        numbers, indices = (part.to(self._device) for part in settings)
+        first = Chooser(numbers[:, :3], max(stream.first.top_k for stream in streams), self._noise)
+        rest = Chooser(numbers[:, 3:6], max(stream.rest.top_k for stream in streams), self._noise)
+        return self._choose(hidden, numbers, indices, first, rest).tolist()
 
-    def _plain(self, spans: list[Span[Any]], x: Tensor, positions: Tensor) -> Tensor:
-        return self._talker.decoder(x, self._rotary(positions.to(self._device)), Batch(self.cache, spans).attend)
-
-    def _settings(self, spans: list[Span[Any]]) -> tuple[Tensor, Tensor]:
-        streams, least = [span.slot for span in spans], self._talker.least_frames
+    def _settings(self, streams: list[Stream]) -> tuple[Tensor, Tensor]:
+        least = self._talker.least_frames
         numbers = [(*s.first, *s.rest, s.penalty, NEVER * (len(s.frames) < least)) for s in streams]
         offsets = noise_offsets([s.seed for s in streams], [len(s.frames) for s in streams], self._talker.groups)
-        where = torch.tensor([(span.slot.seat, span.end - 1) for span in spans])
-        return torch.tensor(numbers, dtype=torch.float32), torch.cat([where, offsets], 1)
+        seats = torch.tensor([stream.seat for stream in streams])
+        return torch.tensor(numbers, dtype=torch.float32), torch.cat([seats[:, None], offsets], 1)
 
-    def _choose(self, hidden: Tensor, numbers: Tensor, indices: Tensor, widths: tuple[int, int]) -> Tensor:
-        first, rest, penalty, end_bias = numbers.split_with_sizes((3, 3, 1, 1), 1)
-        seats, offsets = indices[:, 0], indices[:, 2:]
+    def _choose(
+        self, hidden: Tensor, numbers: Tensor, indices: Tensor, first: Choose, rest: Choose, ops: Ops = PLAIN
+    ) -> Tensor:
+        penalty, end_bias, seats = numbers[:, 6:7], numbers[:, 7:], indices[:, 0]
         logits, seen = self._talker.head(hidden).float(), self._seen.index_select(0, seats)
         logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
-        logits.add_(self._banned).addcmul_(end_bias, self._is_end)
-        codes = Chooser(first, widths[0], self._noise)(logits, offsets[:, :1])
+        codes = first(logits.add_(self._banned).addcmul_(end_bias, self._is_end), indices[:, 1:2])
         self._seen.index_copy_(0, seats, seen.scatter_(1, codes, True))
         if predictor := self._talker.predictor:
-            codes = predictor(hidden, codes, Chooser(rest, widths[1], self._noise), offsets[:, 1:])
+            codes = predictor(hidden, codes, rest, indices[:, 2:], ops)
         return codes.masked_fill_(logits[:, :1].isnan(), OVERFLOW)
 
-    @property
-    def _widest(self) -> tuple[int, int]:
-        return self._vocabulary, self._talker.predictor.vocabulary if self._talker.predictor else 1
-
-    def fixed_step(self, x: Tensor, positions: Tensor, numbers: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-        from stagemesh_llm.native.fixed import FixedBatch  # only this path needs Triton
-
-        batch = FixedBatch(self.cache, self._tables.index_select(0, indices[:, 0]), indices[:, 1])
-        hidden = self._talker.decoder(x, self._rotary(positions), batch.attend)
-        return self._choose(hidden, numbers, indices, self._widest), hidden
-
-    def _padded(self, size: int, spans: list[Span[Any]], x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-        missing = size - len(spans)
-        x, positions = (F.pad(part, (0, 0, 0, missing)) for part in (x, positions))
-        return x, positions, *self._settings(spans + [Span(self._padding, 0, 1)] * missing)
-
-    def _replay(self, spans: list[Span[Any]], x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-        size = min(size for size in self._graphs if size >= len(spans))
-        return self._graphs[size](*self._padded(size, spans, x, positions))
-
-    def _record(self, slots: int) -> None:
+    def _record(self, recorder: graphs.Recorder, slots: int) -> None:
         """Records a graph for each size of batch, and keeps them only if each agrees with the plain step."""
-        count, recorder = min(PAGE + 3, self.context_length), Recorder()
-        sampled = Rule.of(0.9, 50, 0.9, self._widest[1])
-        probe = Stream(count, pages=[1, 0], seat=0, seed=1, first=sampled, rest=sampled, penalty=1, frames=[])
-        self._tables[0, :2] = torch.tensor(probe.pages)
-        self.cache.clear(probe.pages)
-        x = self._talker.embed([[code] * self._talker.groups for code in range(count)])
-        positions = torch.arange(float(count))[:, None].expand(-1, 3)
-        expected, last = self._plain([Span(probe, 0, count)], x, positions)[-1].float(), [Span(probe, count - 1, count)]
-        tolerance = 1e-3 if x.dtype == torch.float32 else 0.1
-        sizes = {slots, *(size for size in (1, 2, 4, 8, 16, *range(32, slots, 16)) if size < slots)}
-        for size in sorted(sizes, reverse=True):  # the largest first, so that the others fit in its memory
-            inputs = [part.to(self._device) for part in self._padded(size, last, x[-1:], positions[-1:])]
-            blank = [part.to(self._device) for part in self._padded(size, [], x[:0], positions[:0])]
-            self._graphs[size] = recorder(self.fixed_step, *blank)
-            codes, hidden = (part.clone() for part in self._graphs[size](*inputs))
-            error = float((hidden[0] - expected).norm() / expected.norm())
-            if not (error < tolerance and codes[0].equal(self._choose(hidden, inputs[2], inputs[3], self._widest)[0])):
-                log.error("the talker's graph for %d streams disagrees with its plain step, so none is used", size)
-                return self._graphs.clear()
-        return None
+        from stagemesh.nn.kernels import FUSED
+        from stagemesh_llm.talker.fused import FusedChooser
+
+        def step(hidden: Tensor, numbers: Tensor, indices: Tensor) -> graphs.Tensors:
+            first, rest = (FusedChooser(rules, self._noise) for rules in (numbers[:, :3], numbers[:, 3:6]))
+            return (self._choose(hidden, numbers, indices, first, rest, FUSED),)
+
+        greedy, generator = Rule(1, 1, 2), torch.Generator().manual_seed(0)
+        hidden = self._talker.place(torch.randn(slots, self._talker.table.shape[1], generator=generator))
+        padding = Stream(1, seat=slots, seed=0, first=greedy, rest=greedy, penalty=1, frames=[])
+        given = hidden, *(part.to(self._device) for part in self._settings([padding] * slots))
+        recorded = graphs.Graphs(recorder, step, [part[0] for part in given], graphs.sizes_to(slots))
+
+        rules = torch.tensor([greedy, Rule(1.1, 50, 2), Rule(0.7, 2048, 0.8), Rule(2, 20, 0.5)], device=self._device)
+        logits = torch.randn(4, 2048, generator=generator).to(self._device)
+        drawn = logits, noise_offsets(range(4), range(4), 1).to(self._device)
+        if FusedChooser(rules, self._noise)(*drawn).equal(Chooser(rules, 2048, self._noise)(*drawn)) and all(
+            self._follows(recorded, *(part[:size] for part in given)) for size in recorded.sizes
+        ):
+            self.graphs = recorded
+        else:
+            log.error("a graph of the talker's choices disagrees with its plain step, so none is used")
+
+    def _follows(self, recorded: graphs.Graphs, *given: Tensor) -> bool:
+        """Leads the plain step through a graph's greedy codes. Rounding may change one, but only on a near-tie."""
+        columns, gaps = iter(recorded(*given)[0].split(1, 1)), []
+
+        def follow(logits: Tensor, _: Tensor) -> Tensor:
+            codes: Tensor = next(columns)
+            logits = logits.float()
+            spread = logits[:, : self._talker.codes].std()
+            gaps.append((logits.amax(1, True) - logits.gather(1, codes.clamp_(min=0))).mean() / spread)
+            return codes
+
+        self._choose(given[0], given[1], given[2], follow, follow)
+        return bool(torch.stack(gaps).mean() < (1e-3 if given[0].dtype == torch.float32 else 0.05))

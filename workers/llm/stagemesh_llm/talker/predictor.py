@@ -1,18 +1,19 @@
 """The code predictor: a small decoder that fills in the rest of a frame, one code after another, for a whole batch."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stagemesh.nn.decoder import HEAD_NORMS, Decoder
+from stagemesh.nn.decoder import HEAD_NORMS, PLAIN, Attend, Decoder, Ops
 from stagemesh.nn.linear import Linear, stored
 from stagemesh.nn.placement import Placement
 from stagemesh.nn.rotary import Rotary
 from stagemesh.nn.weights import Weights
-from stagemesh_llm.talker.sampling import Chooser
+from stagemesh_llm.talker.sampling import Choose
 
 
 class Predictor:
@@ -30,34 +31,50 @@ class Predictor:
         positions = torch.arange(len(self.offsets), device=place.device)
         self._cos, self._sin = Rotary.of(config, self._decoder.shape.head_dim, place)(positions)
 
-    def __call__(self, hidden: Tensor, first: Tensor, choose: Chooser, offsets: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, first: Tensor, choose: Choose, offsets: Tensor, ops: Ops = PLAIN) -> Tensor:
         """From the talker's states [rows, hidden] and its codes [rows, 1] to frames [rows, groups]."""
+        codes, passes = [first], self._plain_passes(hidden) if ops is PLAIN else self._fixed_passes(hidden)
+        for group, (offset, attend) in enumerate(zip(offsets.split(1, 1), passes, strict=True)):
+            x = self._tables[group].index_select(0, codes[-1].view(-1))
+            if group:
+                x = self._decoder(x, (self._cos[group + 1], self._sin[group + 1]), attend, ops)
+            else:  # the first pass has two tokens for each row
+                cos, sin = (part[:2].repeat(len(x), 1, 1) for part in (self._cos, self._sin))
+                x = torch.stack([self._narrow(hidden), x], 1).flatten(0, 1)
+                x = self._decoder(x, (cos, sin), attend, ops)[1::2].contiguous()
+            codes.append(choose(self._heads[group](x), offset))
+        return torch.cat(codes, 1)
+
+    def _plain_passes(self, hidden: Tensor) -> list[Attend]:
         rows, (layers, _, kv_heads, dim) = len(hidden), self._decoder.shape
         cache = hidden.new_empty(layers, 2, len(self.offsets), rows, kv_heads, dim)
         kept = [(keys, values, keys.permute(1, 2, 0, 3), values.permute(1, 2, 0, 3)) for keys, values in cache]
 
         def attend_two(layer: int, *qkv: Tensor) -> Tensor:
-            query, key, value = (part.unflatten(0, (2, rows)) for part in qkv)
-            kept[layer][0][:2], kept[layer][1][:2] = key, value
-            query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
+            query, key, value = (part.unflatten(0, (rows, 2)).transpose(1, 2) for part in qkv)
+            kept[layer][2][:, :, :2], kept[layer][3][:, :, :2] = key, value
             heard = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-            return heard.permute(2, 0, 1, 3).reshape(2 * rows, -1)
+            return heard.transpose(1, 2).reshape(2 * rows, -1)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(seen: int, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, values, all_keys, all_values = kept[layer]
-            keys[len(codes)], values[len(codes)] = key, value
-            seen = len(codes) + 1  # the heads that share a key stand where a sequence's queries would
-            grouped = query.view(rows, kv_heads, -1, dim)
+            keys[seen - 1], values[seen - 1] = key, value
+            grouped = query.view(rows, kv_heads, -1, dim)  # the heads that share a key stand where queries would
             heard = F.scaled_dot_product_attention(grouped, all_keys.narrow(2, 0, seen), all_values.narrow(2, 0, seen))
             return heard.reshape(rows, -1)
 
-        codes = [first]
-        for group, offset in enumerate(offsets.split(1, 1)):
-            x = self._tables[group].index_select(0, codes[-1].view(-1))
-            if group:
-                x = self._decoder(x, (self._cos[group + 1], self._sin[group + 1]), attend)
-            else:
-                cos, sin = (part[:2, None].expand(2, rows, 1, dim).flatten(0, 1) for part in (self._cos, self._sin))
-                x = self._decoder(torch.cat([self._narrow(hidden), x]), (cos, sin), attend_two)[rows:]
-            codes.append(choose(self._heads[group](x).float(), offset))
-        return torch.cat(codes, 1)
+        return [attend_two, *(partial(attend, seen) for seen in range(3, len(self.offsets) + 1))]
+
+    def _fixed_passes(self, hidden: Tensor) -> list[Attend]:
+        """Each row has one page of its own."""
+        from stagemesh_llm.native.fixed import FixedBatch
+
+        rows, (layers, _, kv_heads, dim), groups = len(hidden), self._decoder.shape, len(self.offsets)
+        page = max(16, 1 << (groups - 1).bit_length())
+        keys, values = hidden.new_empty(2, layers, rows, kv_heads, dim, page)
+        table, positions = (torch.arange(size, dtype=torch.int32, device=hidden.device) for size in (rows, groups))
+        parts = torch.broadcast_tensors(table, (positions * (positions > 1))[:, None], positions[:, None])
+        where = torch.stack(parts, 2)
+        return [
+            FixedBatch(keys, values, table, one).attend for one in (where[:2].transpose(0, 1).flatten(0, 1), *where[2:])
+        ]

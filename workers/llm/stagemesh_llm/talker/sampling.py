@@ -4,7 +4,7 @@ A frame is 16 choices that each depend on the last, so the text sampler, which r
 the Gumbel-max method too. A choice's noise is a stretch of one fixed table, found by a hash of the seed and the frame.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from torch import Tensor
 from stagemesh_llm.native.sampler import exponential_noise, random_bits
 
 TABLE = 1 << 22
+Choose = Callable[[Tensor, Tensor], Tensor]
+"""From logits [rows, vocabulary] and offsets into the noise [rows, 1] to codes [rows, 1]."""
 
 
 class Rule(NamedTuple):
@@ -54,8 +56,7 @@ class Chooser:
         self._width, self._noise = width, noise
 
     def __call__(self, logits: Tensor, offsets: Tensor) -> Tensor:
-        """From float32 logits [rows, vocabulary] and offsets [rows, 1] to codes [rows, 1]."""
-        best, codes = _top(logits, self._width)
+        best, codes = _top(logits.float(), self._width)
         probs = torch.addcmul(self._cut, best, self._sharpness).softmax(-1)
         probs.masked_fill_(probs.cumsum(-1).sub_(probs) > self._top_p, 0)
         return codes.gather(1, probs.div_(self._noise.take(codes + offsets)).argmax(-1, keepdim=True))

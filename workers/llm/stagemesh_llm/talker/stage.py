@@ -11,11 +11,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from stagemesh import platforms
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.memory import Claim
 from stagemesh.messages import Chunk, Codes, Cutoff, Params, Usage
-from stagemesh.nn import placement
+from stagemesh.nn import graphs, placement
 from stagemesh.nn.placement import DeviceOptions, Positive
 from stagemesh.nn.weights import Weights
 from stagemesh.stage import Context, Job, Stage
@@ -62,12 +61,10 @@ class TalkerStage(Stage):
 
     def __init__(self, context: Context) -> None:
         options, path, budget = context.options(TalkerOptions), context.model_path(), placement.budget(context)
-        device = options.own_device
-        options.graphs = platforms.of(device).graphs_by_default if options.graphs is None else options.graphs
         with torch.inference_mode():
-            self.talker = talker = self.load(path, Weights.open(path, device), options)
+            self.talker = talker = self.load(path, Weights.open(path, options.own_device), options)
             size = cache_size(talker.decoder.shape, talker.place, options.slots, options.cache_mb, budget)
-            self.frames = Frames(talker, options.slots, size, options.graphs)
+            self.frames = Frames(talker, options.slots, size, graphs.wanted(options.graphs, talker.place))
         own = *self.description.parameters, "min_tokens", "stop_token_ids"
         self.description = msgspec.structs.replace(self.description, parameters=own)
         self.slots, self._defaults = options.slots, options.defaults.given()
@@ -75,7 +72,7 @@ class TalkerStage(Stage):
             raise SetupError(f"stage {context.name!r} cannot honour these `defaults`: {', '.join(sorted(unknown))}")
         # On a CPU a longer step would last more than a frame, and a stream that has just begun would run dry.
         prefill = options.prefill_tokens or (128 if talker.place.is_cpu else 4096)
-        self._scheduler = Scheduler[_Speech](self.frames.pages, prefill)
+        self._scheduler = Scheduler[_Speech](self.frames.cache.pages, prefill)
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
         self._free = list(reversed(range(self.slots)))
         self._speeches: dict[Job, _Speech] = {}
@@ -86,7 +83,7 @@ class TalkerStage(Stage):
 
     @property
     def cache_pages(self) -> int:
-        return self.frames.pages - len(self._scheduler.free)
+        return self.frames.cache.pages - len(self._scheduler.free)
 
     def admit(self, job: Job) -> None:
         talker, asked = self.talker, self._defaults | job.params.given()
@@ -197,7 +194,7 @@ class TalkerStage(Stage):
             if speech.seat < 0:
                 speech.seat = self._free.pop()
                 self.frames.seat(speech)
-        self.frames.note_pages(self._scheduler.running, fresh)
+        self.frames.cache.clear(fresh)
         if not spans:
             return False
         # The codec may start at any moment, and a pool that loses a core in mid-step crawls.
