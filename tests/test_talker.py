@@ -1,6 +1,7 @@
 """The talker engine and the codecs, driven by hand: whatever the timing, a stream is what it would be alone."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,6 +48,23 @@ def test_late_text_a_full_cache_and_a_resume_change_no_code(dummy, family):
         resumed = [Run(stage, r.inputs[:-1], r.job.seed, chunks[:cut], **r.job.params.given()) for r, chunks in runs]
         assert spoken(complete(resumed, random.Random(cut))) == expected
     assert len(stage._scheduler.free) == 6 and len(stage._free) == stage.slots
+
+
+def test_a_crowds_frames_are_bundled_and_resume_from_any_bundle(dummy, monkeypatch):
+    stage = load_stage(dummy("qwen3-omni"), "talker", dtype="float32")
+
+    def frames(outputs):
+        return [[frame for chunk in chunks if isinstance(chunk, Codes) for frame in chunk.frames] for chunks in outputs]
+
+    expected = frames(complete(requests(stage, "qwen3-omni", 3)))
+    monkeypatch.setattr("stagemesh_llm.talker.stage.CROWD", 0)
+    monkeypatch.setattr("stagemesh_llm.talker.stage.time", SimpleNamespace(monotonic=float))  # far ahead of playback
+    bundled = complete(requests(stage, "qwen3-omni", 3), random.Random(0))
+    sizes = [len(chunk.frames) for chunks in bundled for chunk in chunks if isinstance(chunk, Codes)]
+    assert frames(bundled) == expected and sizes[0] == 1 and max(sizes) > 3
+    pairs = zip(requests(stage, "qwen3-omni", 3), bundled, strict=True)
+    runs = [Run(stage, run.inputs[:-1], run.job.seed, chunks[:-4], **run.job.params.given()) for run, chunks in pairs]
+    assert frames(complete(runs)) == expected
 
 
 def test_a_talker_starts_on_the_first_token_waits_for_the_next_and_never_speaks_a_call(dummy):

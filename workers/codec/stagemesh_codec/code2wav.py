@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagemesh.graph import Description
@@ -134,7 +135,8 @@ class Code2Wav(Stage):
 
     def _decode(self, batch: list[_Stream], frames: int, whole: bool) -> Any:
         pieces = [stream.waiting[:frames] + stream.waiting[-1:] * (frames - len(stream.waiting)) for stream in batch]
-        codes, places = torch.tensor(pieces), torch.tensor([[s.seat for s in batch], [s.position for s in batch]])
+        codes = torch.from_numpy(np.array(pieces))
+        places = torch.tensor([[stream.seat for stream in batch], [stream.position for stream in batch]])
         if whole and frames in self.graphs:
             return self.graphs[frames](codes, *places)[0].cpu().numpy()
         codes, (seats, starts) = codes.to(self._codec.place.device), places.to(self._codec.place.device)

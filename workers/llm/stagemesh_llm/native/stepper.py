@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,12 +35,13 @@ class Stepper:
         if not self.graphs or extra or any(end > max(SHORT, start + 1) for _, start, end in spans):
             return self._run(x, positions.to(self._device), Batch(self._cache, spans).attend, self._ops, extra)
         table: list[int] = []
-        where: list[tuple[int, int, int]] = []
+        where: list[int] = []
         for slot, start, end in spans:
-            where += [(len(table), start, position) for position in range(start, end)]
+            for position in range(start, end):
+                where += len(table), start, position
             table += slot.pages
-        self._table[: len(table)].copy_(torch.tensor(table), non_blocking=True)
-        return self.graphs(x, positions, torch.tensor(where, dtype=torch.int32))
+        self._table[: len(table)].copy_(torch.from_numpy(np.array(table)), non_blocking=True)
+        return self.graphs(x, positions, torch.from_numpy(np.array(where, np.int32)).view(-1, 3))
 
     def _run(
         self, x: Tensor, positions: Tensor, attend: Attend, ops: Ops, extra: Sequence[Tensor] = ()

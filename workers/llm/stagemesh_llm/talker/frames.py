@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate, compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,7 +80,7 @@ class Frames:
         numbers = [(*s.first, *s.rest, s.penalty, NEVER * (len(s.frames) < least)) for s in streams]
         offsets = noise_offsets([s.seed for s in streams], [len(s.frames) for s in streams], self._talker.groups)
         seats = torch.tensor([stream.seat for stream in streams])
-        return torch.tensor(numbers, dtype=torch.float32), torch.cat([seats[:, None], offsets], 1)
+        return torch.from_numpy(np.array(numbers, np.float32)), torch.cat([seats[:, None], offsets], 1)
 
     def _choose(
         self, hidden: Tensor, numbers: Tensor, indices: Tensor, first: Choose, rest: Choose, ops: Ops = PLAIN

@@ -1,6 +1,7 @@
 """The stage that every talker is. It batches continuously, waits for late text, bounds the speech, and resumes."""
 
 import math
+import time
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from itertools import compress
@@ -26,6 +27,7 @@ from stagemesh_llm.talker.sampling import Rule
 
 # The bound on speech. People say about three tokens a second, and about two when they are digits.
 LEAST_SECONDS, SECONDS_PER_TOKEN = 4, 0.8
+CROWD, BUNDLE = 16, 8  # with more streams than the first, a chunk holds up to that many frames
 
 
 class TalkerOptions(DeviceOptions):
@@ -42,7 +44,10 @@ class _Speech(Stream):
     most_frames: int
     started: bool = False
     input_ended: bool = False
+    prompt_length: int = 0
     positions: Tensor = field(default_factory=lambda: torch.empty(0))  # of the prompt
+    sent: int = 0  # frames
+    dry_at: float = 0  # when a listener would have played those that this replica has sent
     shift: float = 0  # from a later token's index to its position
 
 
@@ -149,18 +154,27 @@ class TalkerStage(Stage):
             job.emit(Cutoff(speech.most_frames / self.talker.frame_rate))
         if script.opening:
             job.emit(script.opening)
-        job.skip(len(speech.frames))
-        speech.started = True
+        job.skip(sum(isinstance(chunk, Codes) and bool(chunk.frames) and not chunk.silent for chunk in job.history))
+        speech.started, speech.prompt_length, speech.sent = True, length, len(speech.frames)
         self._scheduler.add(speech)
 
     def _advance(self, speech: _Speech) -> None:
         """Lets the scheduler have each frame whose text has come, or ends the speech at its limit."""
         count, script = len(speech.frames), speech.script
-        speech.length = len(speech.positions) + (count if speech.input_ended else min(count, len(script.text)))
+        speech.length = speech.prompt_length + (count if speech.input_ended else min(count, len(script.text)))
         if count >= speech.most_frames or any(isinstance(c, Usage) for c in speech.job.history[-1:]):
             self._finish(speech)
 
+    def _send(self, speech: _Speech, soon: bool = False) -> None:
+        """With `soon`, frames gather for as long as they are under a quarter of what the listener has in hand."""
+        count, now = len(speech.frames) - speech.sent, time.monotonic()
+        seconds = count / self.talker.frame_rate
+        if count and not (soon and count < BUNDLE and 4 * seconds < speech.dry_at - now):
+            speech.job.emit(Codes(speech.frames[speech.sent :]))
+            speech.sent, speech.dry_at = len(speech.frames), max(speech.dry_at, now) + seconds
+
     def _finish(self, speech: _Speech) -> None:
+        self._send(speech)
         if len(speech.frames) >= speech.most_frames:
             speech.job.emit(Cutoff(len(speech.frames) / self.talker.frame_rate, reached=True))
         speech.job.emit(Usage(speech.script.tokens, len(speech.frames)))
@@ -169,10 +183,10 @@ class TalkerStage(Stage):
     def _inputs(self, spans: list[Span[_Speech]]) -> tuple[Tensor, Tensor]:
         """The spans' embeddings [tokens, hidden] and positions [tokens, 3]."""
         later = [
-            (s, k) for s, start, end in spans for k in range(max(0, start - len(s.positions)), end - len(s.positions))
+            (s, k) for s, start, end in spans for k in range(max(0, start - s.prompt_length), end - s.prompt_length)
         ]
         x = self.talker.table[:0]
-        positions = torch.tensor([len(s.positions) + k + s.shift for s, k in later])[:, None].expand(-1, 3)
+        positions = torch.tensor([s.prompt_length + k + s.shift for s, k in later])[:, None].expand(-1, 3)
         if later:
             text = [s.script.text[k] if k < len(s.script.text) else self.talker.filler for s, k in later]
             x = self.talker.embed([s.frames[k] for s, k in later]).add_(self.talker.project(torch.stack(text)))
@@ -199,7 +213,7 @@ class TalkerStage(Stage):
             return False
         # The codec may start at any moment, and a pool that loses a core in mid-step crawls.
         self._share_cores(spare=any(speech.frames for speech, _, _ in spans))
-        speaking = [end == len(speech.positions) + len(speech.frames) for speech, _, end in spans]
+        speaking = [end == speech.prompt_length + len(speech.frames) for speech, _, end in spans]
         frames = self.frames(spans, *self._inputs(spans), speaking)
         for (speech, _, _), frame in zip(compress(spans, speaking), frames, strict=True):
             if frame[0] == OVERFLOW:
@@ -208,6 +222,6 @@ class TalkerStage(Stage):
                 self._finish(speech)
             else:
                 speech.frames.append(frame)
-                speech.job.emit(Codes([frame]))
                 self._advance(speech)
+                self._send(speech, soon=len(spans) > CROWD and speech.length > speech.computed)
         return True
