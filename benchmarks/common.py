@@ -7,7 +7,9 @@ import sys
 import tempfile
 import time
 import urllib.request
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from multiprocessing import get_context
 from pathlib import Path
 
 from rich.console import Console
@@ -57,6 +59,12 @@ def broker():
                 yield url
             finally:
                 process.terminate()
+
+
+def apart(function, *arguments, **keywords):
+    """In a new process, so that neither side inherits the other's settings or keeps a device's memory."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **keywords).result()
 
 
 def timed(function, *arguments, **keywords):

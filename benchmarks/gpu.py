@@ -4,33 +4,51 @@ The checks run on tiny checkpoints. The timings are through HTTP, on random weig
 """
 
 import argparse
+import dataclasses
+import json
+import math
+import os
+import random
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+import urllib.request
 from pathlib import Path
 
+import numpy as np
 import torch
 
+import omni
 import sleep
-from common import STAGEMESH, serve, show
-from stagemesh.bench import load, report, workload
+from common import STAGEMESH, apart, serve, show, timed
+from stagemesh.bench import load, report
+from stagemesh.bench.workload import Workload
+from stagemesh.nn.placement import find_device
+from stagemesh.tensors import RECIPES
 
 TESTS = Path(__file__).parents[1] / "tests"
-SECONDS = 7  # of each piece of speech
-LOADS = {"qwen3-tts": (1, 64, 256), "qwen3-omni": (1, 100), "qwen2.5-omni": (1, 16)}
-# Each is timed at its own default size, but a video is short, and every request has at most a few steps.
 DRAWN = {
-    "z-image": ("image", {}), "flux": ("image", {"num_inference_steps": 8}),
-    "sd3": ("image", {"num_inference_steps": 8}),
-    "qwen-image": ("image", {"num_inference_steps": 4}), "stable-audio": ("sound", {"num_inference_steps": 20}),
-    "wan2.2": ("video", {"num_inference_steps": 4, "num_frames": 33}),
-    "wan-vace": ("video", {"num_inference_steps": 4, "num_frames": 33}),
-    "helios": ("video", {"num_inference_steps": 4, "num_frames": 33}),
-}  # fmt: skip
+    "z-image": {"num_inference_steps": 8, "guidance_scale": 0},
+    "wan2.2": {"num_inference_steps": 20, "guidance_scale": 5, "num_frames": 33},
+}
+OTHERS = "qwen2.5-omni", "qwen-image", "flux", "sd3", "wan-vace", "helios", "stable-audio"
+COMPILED = ["denoise.compile=true", "decode.compile=true"]
+CUDNN = [*COMPILED, "denoise.attention=_native_cudnn"]
 TUNINGS = {
-    "plain": [], "compile": ["denoise.compile=true", "decode.compile=true"], "offload": ["denoise.offload=true"],
-    "compile, fp8": ["denoise.compile=true", "denoise.quantize=fp8-dynamic"],
+    "plain": [], "compile": COMPILED, "cudnn": CUDNN, "offload": ["denoise.offload=true"],
+    "lossy": [*CUDNN, "denoise.quantize=fp8-dynamic", "denoise.step_cache=0.08"],
 }  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Speeches(Workload):
+    """Of 4 to 10 s."""
+
+    def request(self, number):
+        path, arguments = super().request(number)
+        return path, {"json": arguments["json"] | {"max_new_tokens": random.Random(number).randint(51, 126)}}
 
 
 def dummy(family, folder, *options):
@@ -38,73 +56,115 @@ def dummy(family, folder, *options):
     return str(folder / family)
 
 
-def checks(folder, families):
-    yield "doctor finds no fault", subprocess.run([*STAGEMESH, "doctor"]).returncode
-    command = [sys.executable, "-m", "pytest", "-q", str(TESTS / "test_talker.py"), "-k", "graph"]
-    yield "The talker's graphs equal its plain step", subprocess.run(command).returncode
-    for family in families:
-        if family != "qwen3-tts":  # its reference needs an environment of its own
-            checkpoint = dummy(family, folder)
-            for dtype in "float32", "bfloat16":
-                command = [*STAGEMESH, "verify", checkpoint, "--dtype", dtype]
-                yield f"{family} in {dtype} follows its reference", subprocess.run(command).returncode
+def checks(folder, args):
+    commands = {
+        "doctor finds no fault": [*STAGEMESH, "doctor"],
+        "Kernels and graphs equal the plain steps": [sys.executable, "-m", "pytest", "-q", TESTS / "test_recorded.py"],
+    }
+    for family in ("qwen3-omni", *DRAWN, *OTHERS * args.every_family):  # Qwen3-TTS's reference needs its own packages
+        verify = [*STAGEMESH, "verify", dummy(family, folder), "--dtype"]
+        commands |= {f"{family} in {one} follows its reference": [*verify, one] for one in ("float32", "bfloat16")}
+    rows = [(name, "FAIL" if subprocess.run(command).returncode else "pass") for name, command in commands.items()]
+    show(["Check", "Result"], rows)
+    return any(result == "FAIL" for _, result in rows)
 
 
-def timings(folder, family, size, most):
-    tokens = {"max_new_tokens": int(SECONDS * (50 if family == "qwen2.5-omni" else 12.5))}
-    work = workload.Workload("speech", family, fields=tokens)
-    if family != "qwen3-tts":
-        work = workload.Workload("voice", family, fields={"max_tokens": 24, "stage_params": {"talker": tokens}})
-    loads = sorted({min(most, count) for count in LOADS[family]})
-    slots = [f"--set={stage}.slots={loads[-1]}" for stage in ("talker", "code2wav")]
-    with serve(dummy(family, folder, "--size", size, "--no-weights"), *slots) as url:
-        for count in loads:
-            samples = load.run(load.Server(url), work, max(4, 2 * count), count, processes=1 + count // 64)
-            summary = report.summarise(samples)
-            assert not summary["failed"], summary["errors"]
-            first, factor = (summary["latency"][name]["p50"] for name in ("first_audio_s", "real_time_factor"))
-            yield family, count, summary["audio_seconds_per_s"], first, factor, summary["underruns"]
+def tts(folder, args):
+    checkpoint, rows = dummy("qwen3-tts", folder, "--size", args.size, "--no-weights"), []
+    for replicas in 1, 2:  # a second replica has the device while the first is busy on the host
+        options = [f"--set={name}.{one}" for name in ("talker", "code2wav") for one in (
+            "dtype=bfloat16", f"slots={-(-max(args.streams) // replicas)}"
+        )]  # fmt: skip
+        options += [f"--replicas={name}={replicas}" for name in ("talker", "code2wav")]
+        start = time.monotonic()
+        with serve(checkpoint, f"--gateways={max(1, os.cpu_count() // 4)}", *options) as url:
+            while len(json.load(urllib.request.urlopen(f"{url}/mesh"))["workers"]) < 2 * replicas:
+                time.sleep(0.5)
+            started = time.monotonic() - start
+            for count in args.streams:
+                work, processes = Speeches("speech", "qwen3-tts"), 1 + count // 128
+                summary = report.summarise(load.run(load.Server(url), work, 8 + 4 * count, count, processes=processes))
+                assert not summary["failed"], summary["errors"]
+                first, factor = (summary["latency"][name]["p50"] for name in ("first_audio_s", "real_time_factor"))
+                rate, underruns = summary["audio_seconds_per_s"], summary["underruns"]
+                rows.append((replicas, started, count, rate, 1000 * first, factor, underruns))
+    show(["Replicas", "Start, s", "Streams", "Audio s/s", "First audio, ms", "Real-time factor", "Underruns"], rows)
 
 
-def drawing_timings(folder, family, size, tunings):
-    checkpoint, (kind, fields) = dummy(family, folder, "--size", size, "--no-weights"), DRAWN[family]
-    for tuning in tunings:
-        with serve(checkpoint, *(f"--set={one}" for one in TUNINGS[tuning])) as url:
-            for count in 1, 4:
-                samples = load.run(load.Server(url), workload.Workload(kind, family, fields=fields), 2 * count, count)
-                assert not any(sample.error for sample in samples), samples
-                seconds = max(sample.end for sample in samples) - min(sample.start for sample in samples)
-                yield family, tuning, count, seconds / len(samples)
+def cut_thinker(checkpoint, layers):
+    config, recipes = (json.loads(Path(checkpoint, name).read_text()) for name in ("config.json", RECIPES))
+    text = config["thinker_config"]["text_config"]
+    gone = tuple(f"thinker.model.layers.{i}." for i in range(layers, text["num_hidden_layers"]))
+    text["num_hidden_layers"] = min(layers, text["num_hidden_layers"])
+    Path(checkpoint, "config.json").write_text(json.dumps(config))
+    Path(checkpoint, RECIPES).write_text(json.dumps({k: v for k, v in recipes.items() if not k.startswith(gone)}))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=[*LOADS, *DRAWN], default=[*LOADS, *DRAWN])
-    parser.add_argument("--tunings", nargs="+", choices=TUNINGS, default=["plain", "compile"])
-    parser.add_argument("--only", choices=["checks", "timings"])
-    parser.add_argument("--size", default="full", help="with tiny, a CPU can try this script")
-    parser.add_argument("--most-streams", type=int, default=256)
-    args = parser.parse_args()
-    print("Device:", torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU", flush=True)
-    failures = []
-    if args.only != "timings":
-        with tempfile.TemporaryDirectory() as folder:
-            failures = list(checks(Path(folder), args.families))
-        show(["Check", "Result"], [(name, "FAIL" if failed else "pass") for name, failed in failures])
-    for family in args.families if args.only != "checks" else ():
-        with tempfile.TemporaryDirectory() as folder:
-            if family in DRAWN:
-                rows = list(drawing_timings(Path(folder), family, args.size, args.tunings))
-                show(["Model", "Options", "Clients", "Seconds for each result"], rows)
-                continue
-            rows = list(timings(Path(folder), family, args.size, args.most_streams))
-        show(["Model", "Streams", "Audio s/s", "First audio, s", "Real-time factor", "Underruns"], rows)
-    if args.only != "checks" and "qwen3-tts" in args.families:
-        with tempfile.TemporaryDirectory() as folder:
-            checkpoint = dummy("qwen3-tts", Path(folder), "--size", args.size, "--no-weights")
-            show(sleep.COLUMNS, [sleep.measure(checkpoint, "speech", {"max_new_tokens": 12})])
-    sys.exit(any(failed for _, failed in failures))
+def spoken_answers(folder, args):
+    checkpoint = dummy("qwen3-omni", folder, "--size", args.size, "--no-weights")
+    cut_thinker(checkpoint, args.thinker_layers)
+    slots = [f"--set={name}.slots={args.requests}" for name in ("thinker", "talker", "code2wav")]
+    omni.compare("qwen3-omni", checkpoint, args.requests, 24, 88, slots, args.in_turn)
 
+
+def with_diffusers(checkpoint, fields, rounds):
+    """With every weight on the device, and no file to encode."""
+    from stagemesh_diffusion.checks import Comparison
+
+    pipeline = Comparison(Path(checkpoint), "auto").pipeline().to(find_device(None))
+
+    def draw(prompt):
+        seed = torch.Generator("cpu").manual_seed(0)
+        return pipeline(prompt=prompt, **fields, generator=seed, output_type="np", return_dict=False)[0][0] * 255
+
+    return draw("a cup"), statistics.median(timed(draw, f"a cup, no. {i}") for i in range(rounds))
+
+
+def drawings(folder, args):
+    from stagemesh_diffusion.checks import Comparison
+
+    rows = []
+    for family, fields in DRAWN.items():
+        checkpoint = dummy(family, folder, "--size", args.size, "--no-weights")
+        comparison = Comparison(Path(checkpoint), "auto")
+        route, body = comparison.requests["prompt"]
+        fields = fields | {key: body[key] for key in ("width", "height")}
+        expected, theirs = apart(with_diffusers, checkpoint, fields, args.rounds)
+        for tuning in args.tunings:
+            with serve(checkpoint, *(f"--set={one}" for one in TUNINGS[tuning])) as url:
+
+                def draw(prompt, asked=body | fields | {"seed": 0}, url=f"{url}/{route}"):
+                    data, headers = json.dumps(asked | {"prompt": prompt}), {"Content-Type": "application/json"}
+                    return urllib.request.urlopen(urllib.request.Request(url, data.encode(), headers)).read()
+
+                error = np.mean((comparison.decode(draw("a cup")) - expected) ** 2)
+                ours = statistics.median(timed(draw, f"a cup, no. {i}") for i in range(args.rounds))
+            rows.append((family, tuning, ours, theirs, f"{theirs / ours:.2f}x", 10 * math.log10(255**2 / error)))
+    show(["Model", "Options", "Stagemesh, s", "diffusers, s", "Lead", "PSNR against it, dB"], rows)
+
+
+def sleeping(folder, args):
+    checkpoint = dummy("qwen3-tts", folder, "--size", args.size, "--no-weights")
+    show(sleep.COLUMNS, [sleep.measure(checkpoint, "speech", {"max_new_tokens": 12})])
+
+
+PARTS = {"checks": checks, "tts": tts, "omni": spoken_answers, "diffusion": drawings, "sleep": sleeping}
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--size", default="full", help="with tiny, a CPU can try this script")
+    parser.add_argument("--every-family", action="store_true", help="check those that are not timed too")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 64, 256, 512, 768])
+    parser.add_argument("--requests", type=int, default=100, help="to Qwen3-Omni")
+    parser.add_argument("--in-turn", type=int, help="how many of them transformers also takes one by one; all if unset")
+    parser.add_argument("--thinker-layers", type=int, default=48, help="fewer, but over 24, if it does not fit")
+    parser.add_argument("--tunings", nargs="+", choices=TUNINGS, default=["plain", "compile", "cudnn", "lossy"])
+    parser.add_argument("--rounds", type=int, default=3)
+    args, failed = parser.parse_args(), False
+    os.environ |= {"STAGEMESH_LOG_MB": "4096", "STAGEMESH_MAX_WAITING": "1024"}
+    print("Device:", torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU", flush=True)
+    for part in args.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            failed |= bool(PARTS[part](Path(folder), args))
+    sys.exit(failed)

@@ -1,10 +1,13 @@
 """What the mesh itself costs and carries, with stages that compute nothing."""
 
 import argparse
+import json
+import socket
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import yaml
@@ -74,16 +77,31 @@ def throughput():
         yield name, round(summary[unit]), *(round(total / (after[role] - before[role])) for role in ROLES)
 
 
+def until_marked(connection, head, body, mark):
+    """Seconds until the reply holds `mark`. A bare socket adds next to nothing, where a client library would."""
+    start, seen, taken = time.perf_counter(), b"", None
+    connection.sendall(b"%b HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n" % head
+                       + b"Content-Length: %d\r\n\r\n%b" % (len(body), body))  # fmt: skip
+    while not (taken and (not body or seen.endswith(b"0\r\n\r\n"))):
+        seen += connection.recv(1 << 16)
+        taken = taken or (time.perf_counter() - start if mark in seen else None)
+    time.sleep(0.02)  # for the request's acks
+    return taken
+
+
 def first_chunk():
     cases = {
-        "one stage": ({"only": toy("tokens", "text")}, "chat", "first_token_s"),
-        "three stages, one process": (three_stages("all"), "voice", "first_audio_s"),
-        "three stages, three processes": (three_stages(), "voice", "first_audio_s"),
+        "`/live`, which needs no broker": ({"only": toy("tokens", "text")}, None, b"}"),
+        "one stage": ({"only": toy("tokens", "text")}, "chat", b" word"),
+        "three stages, one process": (three_stages("all"), "voice", b'"data":"'),
+        "three stages, three processes": (three_stages(), "voice", b'"data":"'),
     }
-    for name, (stages, kind, figure) in cases.items():
-        with mesh(stages) as (_, server):
-            latency = measure(server, Workload(kind, "m"), 500, 1, rate=50, warmup=50)["latency"][figure]
-        yield name, 1000 * latency["p50"], 1000 * latency["p99"]
+    for name, (stages, kind, mark) in cases.items():
+        head = b"POST /v1/chat/completions" if kind else b"GET /live"
+        body = json.dumps(Workload(kind, "m").request(0)[1]["json"]).encode() if kind else b""
+        with mesh(stages) as (_, server), socket.create_connection(("127.0.0.1", urlsplit(server.url).port), 9) as link:
+            times = sorted([until_marked(link, head, body, mark) for _ in range(350)][50:])
+        yield name, 1000 * times[150], 1000 * times[296]
 
 
 def open_streams(count=2000):

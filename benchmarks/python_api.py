@@ -4,11 +4,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import tts
-from common import STAGEMESH, serve, show, timed
+from common import STAGEMESH, apart, serve, show, timed
 from stagemesh import Omni
 
 FIELDS = {
@@ -47,12 +45,6 @@ def with_qwen_tts(python, checkpoint):
         for n in (1, 8)
     ]
     return [seconds for _, seconds in tts.with_reference(python, checkpoint, 51, batches)]
-
-
-def apart(function, *arguments, **keywords):
-    """In a new process, so that neither side inherits the other's settings."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments, **keywords).result()
 
 
 def main(reference_python=".reference/bin/python"):

@@ -45,6 +45,22 @@ def with_reference(python, checkpoint, tokens, batches):
     return [list(map(float, line.split()[1:])) for line in lines.splitlines() if line.startswith("result")]
 
 
+def plot(rows, file):
+    from matplotlib import pyplot
+
+    with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+        for name in dict.fromkeys(row[0] for row in rows):
+            streams, rates, firsts = zip(*(row[1:4] for row in rows if row[0] == name), strict=True)
+            axes.plot(rates, firsts, "o-", label=name)
+            for count, *point in zip(streams, rates, firsts, strict=True):
+                axes.annotate(count, point, xytext=(5, -9), textcoords="offset points", fontsize=8)
+        axes.set(xlabel="Audio seconds a second, at that many streams", ylabel="First audio, s", yscale="log", xlim=0)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.legend()
+        figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reference-python", help="a Python that has qwen-tts")
@@ -52,6 +68,7 @@ def main():
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--frames", type=int, default=50)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", metavar="FILE", help="draws the first audio against the load")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = str(Path(folder, "tts"))
@@ -72,6 +89,8 @@ def main():
             results = with_reference(args.reference_python, checkpoint, args.frames + 1, batches)
             rows += [("qwen-tts", n, *result, "") for n, result in zip(args.streams, results, strict=True)]
     show(["Server", "Streams", "Audio s/s", "First audio, s", "Underruns"], rows)
+    if args.plot:
+        plot(rows, args.plot)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The native engine against transformers, on tiny random checkpoints of each architecture."""
 
 import random
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -148,6 +149,21 @@ def test_an_input_that_overflows_fails_alone_and_poisons_no_page(qwen):
     after = submit(engine, [1, 2], 8, top_p=0.5)
     finish(engine)
     assert "NaN" in bad.ends[0].message and len(good.output) == 8 and after.output == good.output
+
+
+def test_prompts_that_begin_alike_are_computed_once_and_get_the_same_answers(qwen, monkeypatch):
+    start, results = random.Random(0).choices(range(300), k=100), []
+    for kept in 0, 1000:
+        engine = engine_for(qwen, prefill_tokens=64, prefix_tokens=kept)
+        monkeypatch.setattr(engine._model, "forward", forward := mock.Mock(wraps=engine._model.forward))
+        choices = [submit(engine, start, 30, seed) for seed in range(3)]
+        finish(engine)
+        later = [submit(engine, start + choices[0].output + [7], 5), submit(engine, [1, *start[1:]], 5)]
+        finish(engine)
+        computed = sum(end - first for call in forward.call_args_list for _, first, end in call.args[0])
+        results.append(([sequence.output for sequence in choices + later], computed))
+        assert engine.cache_pages == 0
+    assert results[0][0] == results[1][0] and results[0][1] - results[1][1] >= 64 + 96 + 128
 
 
 def test_bfloat16_is_close(qwen):

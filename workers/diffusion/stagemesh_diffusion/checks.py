@@ -160,11 +160,16 @@ class Comparison:
         pipeline = kind.from_pretrained(folder.path, dtype=self._dtype, **parts)
         return dict(pipeline.config) | dict(pipeline.components)
 
-    def reference(self, name: str) -> Rendering:
-        kind, case = diffusers_class(self._cases[name].pipeline), self._cases[name]
+    def pipeline(self, name: str | None = None) -> Any:
+        kind = diffusers_class(name or self._name)
         pipeline = kind(**{key: value for key, value in self._components.items() if key in takes(kind.__init__)})
         pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config)
         pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def reference(self, name: str) -> Rendering:
+        case = self._cases[name]
+        pipeline = self.pipeline(case.pipeline)
         if self._device.type != "cpu":
             pipeline.enable_model_cpu_offload()
         seed = torch.Generator("cpu").manual_seed(list(self._cases).index(name))

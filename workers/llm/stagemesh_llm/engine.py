@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import msgspec
 import torch
 
 from stagemesh import platforms
@@ -28,6 +29,7 @@ class NativeOptions(Options):
     threads: Positive | None = None
     cache_mb: Positive | None = None
     prefill_tokens: Positive | None = None
+    prefix_tokens: Annotated[int, msgspec.Meta(ge=0)] = 16384
     graphs: bool | None = None
 
 

@@ -71,19 +71,23 @@ class NativeEngine(Engine):
             self._model, self.vocab_size = _load(path, options, native, budget)
         self.context_length = min(self._model.context_length, self._model.pages * PAGE)
         prefill = native.prefill_tokens or (256 if options.own_devices[0].type == "cpu" else 4096)
-        self._scheduler = Scheduler[Running](self._model.pages, prefill)
+        self._shares = isinstance(self._model, DecoderModel) and native.prefix_tokens > 0
+        self._scheduler = Scheduler[Running](self._model.pages, prefill, native.prefix_tokens // PAGE)
         self._slots: dict[Sequence, Running] = {}
 
     @property
     def cache_pages(self) -> int:
-        return self._model.pages - len(self._scheduler.free)
+        return self._model.pages - len(self._scheduler.free) - len(self._scheduler.idle)
 
     def submit(self, sequence: Sequence) -> None:
         prompt = sequence.input
         ids, sequence.prompt_tokens = prompt.ids + sequence.output, len(prompt.ids)
         encodes = bool(prompt.media or (prompt.recording and prompt.recording.encoded is None))
-        self._slots[sequence] = Running(len(ids), encodes, sequence=sequence, ids=ids)
-        self._scheduler.add(self._slots[sequence])
+        self._slots[sequence] = slot = Running(len(ids), encodes, sequence=sequence, ids=ids)
+        if self._shares and not (prompt.media or prompt.embeds is not None or sequence.keeps_prompt):
+            slot.text = ids
+            self._model.prepare(slot)  # its first span may start anywhere
+        self._scheduler.add(slot)
 
     def abort(self, sequence: Sequence) -> None:
         if slot := self._slots.pop(sequence, None):
@@ -100,6 +104,7 @@ class NativeEngine(Engine):
                     self._model.prepare(span.slot)
         if spans := [span for span in spans if not span.slot.sequence.job.ended]:
             logits = self._model.forward(spans)
+            self._scheduler.share(spans)
             if done := [span.slot for span in spans if span.end == span.slot.length]:
                 self._emit(done, logits)
         return bool(self._slots)
