@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -170,7 +171,7 @@ CASES = {
     "helios": {"video, frames": ((5, 33, 329), FILMS["video, frames"][1])},
     "stable-audio": {
         "sound, seconds": (
-            (1, 4.7, 47), lambda c, n: c.post("audio/generate", input=prose(8), audio_length=n, num_inference_steps=2)
+            (0.2, 1.1, 11), lambda c, n: c.post("audio/generate", input=prose(8), audio_length=n, num_inference_steps=2)
         )
     },
 }  # fmt: skip
@@ -215,6 +216,7 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--only", default="", help="the cases whose names hold this text")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "The Sora API")
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             columns = ["Model", "Case", "Sizes", "Small, s", "Usual", "Ten times", "Growth", "Usual, MB", "Ten times"]

@@ -1,8 +1,10 @@
 """The native engine against transformers, on tiny random checkpoints of each architecture."""
 
+import gc
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -10,8 +12,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from in_process import Run, complete, load_stage
 from stagemesh.errors import SetupError
-from stagemesh.messages import Params, Request, Step
+from stagemesh.messages import Audio, Conversation, Message, Params, Part, Request, Step
 from stagemesh.stage import Job
 from stagemesh_llm.engine import EngineOptions, Input, NativeOptions, Sequence
 from stagemesh_llm.native import causal, sampler
@@ -205,3 +208,21 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(seed, spread, top_k, top_p
     sampler.truncate_together(together, [Params(top_k=top_k, top_p=top_p), Params(top_k=-1), Params(top_k=1)])
     assert torch.equal(together[0], probs) and together[1].equal(logits[0].softmax(-1))
     assert together[2].count_nonzero() == 1
+
+
+@pytest.mark.slow
+def test_a_requests_media_are_freed_without_a_garbage_collection(dummy):
+    sound = Audio(np.random.default_rng(0).normal(0, 0.1, 16000).astype(np.float32), 16000)
+    thinker = load_stage(dummy("qwen3-omni"), "thinker", engine="native")
+    runs = [
+        Run(thinker, [Conversation([Message("user", [Part(audio=sound)])])], max_tokens=2),
+        Run(load_stage("openai/whisper-tiny", "asr", engine="native"), [sound], language="en", temperature=0),
+    ]
+    gc.collect()
+    gc.disable()
+    try:
+        for run in runs:
+            complete([run])
+            assert not [one for one in gc.get_objects() if type(one) is Sequence and one.job is run.job]
+    finally:
+        gc.enable()

@@ -36,6 +36,7 @@ def test_every_sequence_ends_and_every_page_is_accounted_for(arrivals, budget, k
         for slot, start, end in spans:
             cached |= {(slot.pages[at // PAGE], at % PAGE): texts[slot][: at + 1] for at in range(start, end)}
             assert all(cached[slot.pages[at // PAGE], at % PAGE] == texts[slot][: at + 1] for at in range(end))
+            assert not any((slot.pages[at // PAGE], at % PAGE) in cached for at in range(end, end + -end % PAGE))
             slot.length += end == slot.length
         scheduler.share(spans)
         for slot, (final, abort) in list(live.items()):

@@ -152,7 +152,7 @@ class ChatStage(EngineStage):
 
     def drop(self, job: Job) -> None:
         if sequence := self._work.pop(job).sequence:
-            self.engine.abort(sequence)
+            self.engine.release(sequence)
 
     def _sequence(self, job: Job, inputs: list[list[Chunk]]) -> Sequence:
         params = self._params(job)

@@ -121,6 +121,11 @@ class Engine(ABC):
     def abort(self, sequence: Sequence) -> None:
         """Does nothing if the sequence has left."""
 
+    def release(self, sequence: Sequence) -> None:
+        """Its listener refers back to it, which would keep its media and their encodings until a garbage collection."""
+        self.abort(sequence)
+        sequence.on_token = lambda _: None
+
     @abstractmethod
     def step(self) -> bool: ...
 

@@ -69,7 +69,7 @@ class WhisperStage(EngineStage):
 
     def drop(self, job: Job) -> None:
         for sequence in self._work.pop(job).running:
-            self.engine.abort(sequence)
+            self.engine.release(sequence)
 
     def feed(self, job: Job, source: str, chunk: Chunk | None) -> None:
         work, language = self._work[job], self._transcriber.language(job.params.language) or self._language
@@ -142,6 +142,7 @@ class WhisperStage(EngineStage):
             output.append(token)
             if self.engine.finish_reason(sequence):
                 work.running.remove(sequence)
+                self.engine.release(sequence)
                 self._decode(job, clip, start, steps, output)
                 self._advance(job, work)
 

@@ -35,7 +35,7 @@ class Model(ABC):
     context_length: int
 
     def clear(self, pages: list[int]) -> None:  # noqa: B027
-        """Told of the pages that have changed hands."""
+        """Told of the pages whose tails may hold what an earlier sequence left."""
 
     @abstractmethod
     def prepare(self, slot: Running) -> None:

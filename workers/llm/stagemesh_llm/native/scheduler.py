@@ -79,14 +79,12 @@ class Scheduler(Generic[S]):
                     page = self._shared[digest] = slot.pages[index]
                     self._digests[page], self._users[page] = digest, 1
 
-    def _reuse(self, slot: S, fresh: list[int]) -> None:
+    def _reuse(self, slot: S) -> None:
         """Swaps the next of its pages for shared ones. The last token is always computed, for its logits."""
         while slot.text and (index := slot.computed // PAGE) < (slot.length - 1) // PAGE:
             if (page := self._shared.get(slot.digest(index))) is None:
                 return
-            self.free.append(own := slot.pages[index])
-            if own in fresh:
-                fresh.remove(own)
+            self.free.append(slot.pages[index])
             self.idle.pop(page, None)
             self._users[page] += 1
             slot.pages[index], slot.computed = page, (index + 1) * PAGE
@@ -97,16 +95,15 @@ class Scheduler(Generic[S]):
             self.free.append(page)
 
     def next(self) -> tuple[list[Span[S]], list[int]]:
-        """Returns the step's spans, single tokens first, and the pages that have just changed hands."""
-        fresh: list[int] = []
+        """Returns the step's spans, single tokens first, and the pages that they begin and do not fill."""
         for slot in self.running:  # it shrinks from the end meanwhile
-            while not self._grow(slot, fresh):
+            while not self._grow(slot):
                 newest = self.running[-1]
                 self.remove(newest)
                 self.waiting.appendleft(newest)
                 if newest is slot:
                     break
-        while self.waiting and self._grow(self.waiting[0], fresh):
+        while self.waiting and self._grow(self.waiting[0]):
             self.running.append(self.waiting.popleft())
         spans, budget = [], self._budget
         for slot in self.running:
@@ -115,20 +112,19 @@ class Scheduler(Generic[S]):
             if count > 1 or not slot.computed:
                 if not budget:
                     continue
-                self._reuse(slot, fresh)
+                self._reuse(slot)
                 count = min(slot.length - slot.computed, budget)
                 budget = 0 if slot.encodes and not slot.computed else budget - count
             spans.append(Span(slot, slot.computed, slot.computed + count))
             slot.computed += count
+        fresh = [slot.pages[end // PAGE] for slot, start, end in spans if 0 < end % PAGE <= end - start]
         return sorted(spans, key=lambda span: span.end - span.start > 1), fresh
 
-    def _grow(self, slot: S, fresh: list[int]) -> bool:
+    def _grow(self, slot: S) -> bool:
         needed = -(-slot.length // PAGE) - len(slot.pages)
         if needed > len(self.free):
             if needed > len(self.free) + len(self.idle):
                 return False
             self._evict(needed - len(self.free))
-        for _ in range(needed):
-            slot.pages.append(self.free.pop())
-            fresh.append(slot.pages[-1])
+        slot.pages += (self.free.pop() for _ in range(needed))
         return True
