@@ -3,6 +3,7 @@
 import argparse
 import json
 import socket
+import statistics
 import tempfile
 import time
 from contextlib import contextmanager
@@ -77,7 +78,7 @@ def throughput():
         yield name, round(summary[unit]), *(round(total / (after[role] - before[role])) for role in ROLES)
 
 
-def until_marked(connection, head, body, mark):
+def until_marked(connection, head, body, mark, pause):
     """Seconds until the reply holds `mark`. A bare socket adds next to nothing, where a client library would."""
     start, seen, taken = time.perf_counter(), b"", None
     connection.sendall(b"%b HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n" % head
@@ -85,7 +86,7 @@ def until_marked(connection, head, body, mark):
     while not (taken and (not body or seen.endswith(b"0\r\n\r\n"))):
         seen += connection.recv(1 << 16)
         taken = taken or (time.perf_counter() - start if mark in seen else None)
-    time.sleep(0.02)  # for the request's acks
+    time.sleep(pause)
     return taken
 
 
@@ -100,8 +101,8 @@ def first_chunk():
         head = b"POST /v1/chat/completions" if kind else b"GET /live"
         body = json.dumps(Workload(kind, "m").request(0)[1]["json"]).encode() if kind else b""
         with mesh(stages) as (_, server), socket.create_connection(("127.0.0.1", urlsplit(server.url).port), 9) as link:
-            times = sorted([until_marked(link, head, body, mark) for _ in range(350)][50:])
-        yield name, 1000 * times[150], 1000 * times[296]
+            times = [[until_marked(link, head, body, mark, pause) for _ in range(300)] for pause in (0.003, 0.02)]
+        yield name, *(1000 * statistics.median(some) for some in times)
 
 
 def open_streams(count=2000):
@@ -125,7 +126,7 @@ def replicas():
 
 PARTS = {
     "throughput": (throughput, ["a second", "all on this machine", *(f"for a core of the {one}" for one in ROLES)]),
-    "first-chunk": (first_chunk, ["first chunk, ms", "median", "99th percentile"]),
+    "first-chunk": (first_chunk, ["first chunk, median ms", "after 3 ms idle", "after 20 ms idle"]),
     "streams": (open_streams, ["streams", "last to begin, s", "median, s", "longest, s", *(f"{r}, MB" for r in ROLES)]),
     "replicas": (replicas, ["wait, s", "replicas", "requests/s", "of linear"]),
 }
