@@ -40,6 +40,8 @@ def accelerate(monkeypatch):
             monkeypatch.setattr("stagemesh.nn.graphs.sizes_to", lambda most: [2, 16] if most > 16 else [most])
             monkeypatch.setattr("stagemesh_codec.recorded.LONGEST", 2)
             monkeypatch.setattr("stagemesh.nn.kernels.FLAT", 1 << 17)
+            monkeypatch.setattr("stagemesh_codec.fused.FLAT", 1 << 17)
+            monkeypatch.setattr("stagemesh_codec.fused._tiles", lambda *_: (2048, 32, 128, 4, 3))
             tape.install(monkeypatch)
 
     return switch
@@ -127,7 +129,8 @@ def test_the_kernel_chooses_what_the_plain_sampler_does():
 def test_graphs_that_disagree_are_not_used(dummy, accelerate, monkeypatch, caplog):
     accelerate()
     monkeypatch.setattr("stagemesh.nn.kernels.Fused.gate", lambda _, gate_up: gate_up.chunk(2, 1)[1].contiguous())
-    monkeypatch.setattr("stagemesh.nn.kernels.Fused.snake", lambda _, x, *sizes: x)
+    monkeypatch.setattr("stagemesh.nn.kernels.FEW", 0)
+    monkeypatch.setattr("stagemesh_codec.fused.joined", lambda old, seats, x, _: torch.cat([old[seats], x], 1))
     talker, codec = (load_stage(dummy("qwen3-omni"), name, graphs=True, slots=1) for name in ("talker", "code2wav"))
     assert not (talker.frames.graphs or talker.frames.stepper.graphs or codec.graphs)
     assert caplog.text.count("disagrees") == 3 and complete(requests(talker, "qwen3-omni", 1))[0]
@@ -166,6 +169,8 @@ def test_every_kernel_compiles_for_an_h100_and_gets_tensors_of_that_device(dummy
     monkeypatch.setattr("stagemesh.platforms.of", lambda _: Platform("cuda", "cuda", graphs_by_default=True))
     monkeypatch.setattr("stagemesh.nn.graphs.sizes_to", lambda most: [2, 16])
     monkeypatch.setattr("stagemesh.nn.graphs.agree", lambda *_: True)
+    for module in "stagemesh.nn.kernels", "stagemesh_llm.native.fixed", "stagemesh_llm.talker.fused":
+        monkeypatch.setattr(f"{module}.overlaps", lambda _: True)
     monkeypatch.setattr("stagemesh_codec.recorded.LONGEST", 2)
     monkeypatch.setattr(frames, "Chooser", lambda rules, _, noise: fused.FusedChooser(rules, noise))
     monkeypatch.setattr(frames.Frames, "_follows", lambda *given: follows(*given) or True)
@@ -173,4 +178,4 @@ def test_every_kernel_compiles_for_an_h100_and_gets_tensors_of_that_device(dummy
         talker, codec = (load_stage(folder, name, slots=2) for name in ("talker", "code2wav"))
         assert talker.frames.graphs and talker.frames.stepper.graphs and codec.graphs
         sound = complete([Run(codec, chunks) for chunks in complete(requests(talker, "qwen3-omni", 2, 6))])
-    assert len(joined(sound[0])) and len(compiled) == 7 and all(compiled.values())
+    assert len(joined(sound[0])) and len(compiled) == 8 and all(compiled.values())

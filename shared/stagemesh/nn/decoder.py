@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -47,11 +46,15 @@ class Norm:
 
 
 class Ops:
-    """The work between a model's matrix products, in plain torch. `kernels.Fused` does the same in few launches."""
+    """A model's work in plain torch. `kernels.Fused` does the same in few launches."""
 
-    def add_norm(self, x: Tensor, update: Tensor, scale: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        x = update.add_(x) if scale is None else torch.addcmul(x, update, scale)
-        return x, norm.apply(x)
+    def normed(self, x: Tensor, norm: Norm, layer: Linear, gated: bool = False) -> Tensor:
+        out = layer(norm.apply(x))
+        return self.gate(out) if gated else out
+
+    def added(self, x: Tensor, layer: Linear, given: Tensor, scale: Tensor | None = None) -> Tensor:
+        """`x` plus the layer's output for `given`. It may use up `x`."""
+        return layer(given).add_(x) if scale is None else torch.addcmul(x, layer(given), scale)
 
     def turn(self, qk: Tensor, norm: Norm | None, turns: Turns) -> Tensor:
         return turn(norm.apply(qk) if norm else qk, turns)
@@ -67,29 +70,27 @@ class Ops:
         counts = torch.bincount(ranked, minlength=len(experts.each)).tolist()
         used = [expert for expert, count in zip(experts.each, counts, strict=True) if count]
         groups = x.index_select(0, rows).split_with_sizes([count for count in counts if count])
-        outputs = torch.cat([expert(group, self) for expert, group in zip(used, groups, strict=True)])
+        outputs = torch.cat([expert.apply(group, self) for expert, group in zip(used, groups, strict=True)])
         return torch.zeros_like(x).index_add_(0, rows, outputs.mul_(weights.view(-1, 1).index_select(0, order)))
-
-    def snake(self, x: Tensor, frequency: Tensor, height: Tensor) -> Tensor:
-        """A vocoder's activation, with the channels last."""
-        wave = x * frequency
-        if wave.is_cpu and wave.dtype == torch.float32:
-            np.sin(wave.numpy(), out=wave.numpy())  # nearly three times as fast as torch's
-        else:
-            wave.sin_()
-        return torch.addcmul(x, wave.mul_(wave), height, out=wave)
 
 
 PLAIN = Ops()
-Mlp = Callable[[Tensor, Ops], Tensor]
 
 
-def _gated(gate_up: Linear, down: Linear) -> Mlp:
-    return lambda x, ops: down(ops.gate(gate_up(x)))
+class Mlp(NamedTuple):
+    gate_up: Linear
+    down: Linear
+    scale: Tensor | None = None
 
+    @classmethod
+    def of(cls, weights: Weights, place: Placement, scale: Tensor | None = None) -> "Mlp":
+        return cls(stored(weights, place, "gate_proj", "up_proj"), stored(weights, place, "down_proj"), scale)
 
-def _dense(weights: Weights, place: Placement) -> Mlp:
-    return _gated(stored(weights, place, "gate_proj", "up_proj"), stored(weights, place, "down_proj"))
+    def apply(self, x: Tensor, ops: Ops) -> Tensor:
+        return self.down(ops.gate(self.gate_up(x)))
+
+    def add_to(self, x: Tensor, norm: Norm, ops: Ops) -> Tensor:
+        return ops.added(x, self.down, ops.normed(x, norm, self.gate_up, gated=True), self.scale)
 
 
 class Experts:
@@ -106,16 +107,19 @@ class Experts:
         if not place.is_cpu:  # a CPU keeps only its packed copies
             self.stacked = gate_up, down = place(gate_up).contiguous(), place(down).contiguous()
         pairs = zip(gate_up, down, strict=True)
-        self.each = [_gated(linear(first, None, place), linear(second, None, place)) for first, second in pairs]
+        self.each = [Mlp(linear(first, None, place), linear(second, None, place)) for first, second in pairs]
         self._shared = None
         if "shared_expert_gate.weight" in weights:
-            self._shared = _dense(weights / "shared_expert", place), stored(weights, place, "shared_expert_gate")
+            self._shared = Mlp.of(weights / "shared_expert", place), stored(weights, place, "shared_expert_gate")
 
-    def __call__(self, x: Tensor, ops: Ops) -> Tensor:
+    def add_to(self, residual: Tensor, norm: Norm, ops: Ops) -> Tensor:
+        x = norm.apply(residual)
         weights, chosen = self._router(x).softmax(-1, dtype=torch.float32).topk(self._top_k)
         weights = (weights / weights.sum(-1, keepdim=True) if self._normalise else weights).to(x.dtype)
         out = ops.mix(self, x, chosen, weights)
-        return out.addcmul_(self._shared[0](x, ops), self._shared[1](x).sigmoid()) if self._shared else out
+        if self._shared:
+            out.addcmul_(self._shared[0].apply(x, ops), self._shared[1](x).sigmoid())
+        return out.add_(residual)
 
 
 class Layer:
@@ -124,8 +128,8 @@ class Layer:
         self.norm = Norm(weights["input_layernorm.weight"], eps, place)
         self.mlp_norm = Norm(weights["post_attention_layernorm.weight"], eps, place)
         self.qkv, self.out = stored(attention, place, "q_proj", "k_proj", "v_proj"), stored(attention, place, "o_proj")
-        self.mlp: Mlp = Experts(mlp, config, place) if ROUTER in weights else _dense(mlp, place)
-        self.scales = [place(weights[name]) if name in weights else None for name in SCALES]
+        self.scale, mlp_scale = (place(weights[name]) if name in weights else None for name in SCALES)
+        self.mlp = Experts(mlp, config, place) if ROUTER in weights else Mlp.of(mlp, place, mlp_scale)
         self.head_norm = None
         if HEAD_NORMS[0] in weights:
             query, key = (weights[name] for name in HEAD_NORMS)
@@ -140,9 +144,8 @@ class Decoder:
         dim = config.get("head_dim") or config["hidden_size"] // heads
         self.shape = Shape(count, heads, config["num_key_value_heads"], dim)
         weights.require(f"layers.{index}.{part}" for index in range(count) for part in parts)
-        last = Norm(weights["norm.weight"], config["rms_norm_eps"], place)
+        self._norm = Norm(weights["norm.weight"], config["rms_norm_eps"], place)
         self._layers = [Layer(weights / "layers" / index, config, self.shape, place) for index in range(count)]
-        self._norms = [*(layer.norm for layer in self._layers), last]
 
     def __call__(
         self,
@@ -151,15 +154,18 @@ class Decoder:
         attend: Attend,
         ops: Ops = PLAIN,
         after: Callable[[int, Tensor], Tensor] | None = None,
+        head: Linear | None = None,
     ) -> Tensor:
-        """From embeddings [tokens, hidden] to the final states. `after` gives what to go on with after each layer."""
+        """From embeddings [tokens, hidden], which it uses up, to the final states or what `head` makes of them.
+
+        `after` gives what to go on with after each layer.
+        """
         _, heads, kv_heads, dim = self.shape
-        normed = self._norms[0].apply(x)
-        for index, (layer, next_norm) in enumerate(zip(self._layers, self._norms[1:], strict=True)):
-            qk, value = layer.qkv(normed).view(x.shape[0], -1, dim).split_with_sizes((heads + kv_heads, kv_heads), 1)
+        for index, layer in enumerate(self._layers):
+            qkv = ops.normed(x, layer.norm, layer.qkv).view(x.shape[0], -1, dim)
+            qk, value = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
             query, key = ops.turn(qk, layer.head_norm, turns).split_with_sizes((heads, kv_heads), 1)
-            x, normed = ops.add_norm(x, layer.out(attend(index, query, key, value)), layer.scales[0], layer.mlp_norm)
-            x, normed = ops.add_norm(x, layer.mlp(normed, ops), layer.scales[1], next_norm)
-            if after and (changed := after(index, x)) is not x:
-                x, normed = changed, next_norm.apply(changed)
-        return normed
+            x = ops.added(x, layer.out, attend(index, query, key, value), layer.scale)
+            x = layer.mlp.add_to(x, layer.mlp_norm, ops)
+            x = after(index, x) if after else x
+        return ops.normed(x, self._norm, head) if head else self._norm.apply(x)

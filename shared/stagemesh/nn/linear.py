@@ -1,6 +1,7 @@
 """Linear layers with their weights laid out for the device."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,17 @@ from stagemesh.nn.placement import Placement
 from stagemesh.nn.weights import Weights
 
 Linear = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """The layout that every accelerator gets, and that fused kernels read."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
 
 
 def linear(weight: Tensor, bias: Tensor | None, place: Placement) -> Linear:
@@ -28,7 +40,7 @@ def linear(weight: Tensor, bias: Tensor | None, place: Placement) -> Linear:
         ):
             blocked, multiply = torch.ops.mkldnn._reorder_linear_weight(weight, 32), torch.ops.mkldnn._linear_pointwise
             return lambda x: multiply(x, blocked, bias, "none", [], "")
-    return lambda x: F.linear(x, weight, bias)
+    return Matrix(weight.contiguous(), bias)
 
 
 def _joined(pairs: list[tuple[Tensor, Tensor | None]], place: Placement) -> Linear:

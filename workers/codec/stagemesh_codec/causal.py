@@ -7,6 +7,7 @@ stream. Nothing here reads a tensor's values on the host.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,17 +47,41 @@ class Seating:
         torch._foreach_zero_([buffer[seat] for buffer in self._buffers])
 
 
-class Past:
-    """Puts a stream's last samples before its next ones."""
+class Snake(NamedTuple):
+    frequency: Tensor
+    height: Tensor
 
-    def __init__(self, length: int, channels: int, seating: Seating) -> None:
+    @classmethod
+    def of(cls, weights: Weights, place: Placement) -> "Snake":
+        return cls(place(weights["alpha"].float().exp()), place(1 / (weights["beta"].float().exp() + 1e-9)))
+
+    def apply(self, x: Tensor) -> Tensor:
+        wave = x * self.frequency
+        if wave.is_cpu and wave.dtype == torch.float32:
+            np.sin(wave.numpy(), out=wave.numpy())  # nearly three times as fast as torch's
+        else:
+            wave.sin_()
+        return torch.addcmul(x, wave.mul_(wave), self.height, out=wave)
+
+
+class Past:
+    """Puts a stream's last samples before its next ones, which first go through `snake`."""
+
+    def __init__(self, length: int, channels: int, seating: Seating, snake: Snake | None = None) -> None:
         self._tails, self._length, self._blank = seating.buffer(length, channels), length, seating.blank
+        assert length or not snake
+        self._snake = snake
         seating.reach += length / seating.rate
 
     def __call__(self, x: Tensor, rows: Rows) -> Tensor:
         if not self._length:
             return x
-        x = torch.cat([self._tails.index_select(0, rows.seats), x], 1)
+        if rows.ops is PLAIN:
+            x = torch.cat([self._tails.index_select(0, rows.seats), self._snake.apply(x) if self._snake else x], 1)
+        else:
+            from stagemesh_codec.fused import joined
+
+            x = joined(self._tails, rows.seats, x, self._snake or (None, None))
         if self._blank:
             x.narrow(1, self._length, self._blank).mul_(rows.starts.view(-1, 1, 1) > 0)
         self._tails.index_copy_(0, rows.seats, x[:, -self._length :])
@@ -64,62 +89,70 @@ class Past:
 
 
 class Conv:
-    def __init__(self, weights: Weights, seating: Seating, dilation: int = 1) -> None:
-        weight, bias, place = weights["conv.weight"], weights["conv.bias"], seating.place
-        self._width, self._dilation = weight.shape[2], dilation
-        self._past = Past((self._width - 1) * dilation, weight.shape[1], seating)
+    def __init__(
+        self,
+        weights: Weights,
+        seating: Seating,
+        dilation: int = 1,
+        before: Snake | None = None,
+        after: Snake | None = None,
+    ) -> None:
+        (weight, bias), place = self._read(weights), seating.place
+        _, self._taps, inputs = weight.shape
+        self._dilation, self._after = dilation, after
+        self._past = Past((self._taps - 1) * dilation, inputs, seating, before)
         self._linear = None
-        if self._width == 1 or (weight.shape[1] >= WIDE and dilation == 1):
-            self._linear = linear(weight.transpose(1, 2).flatten(1), bias, place)
+        if place.is_cpu and (self._taps <= 2 or (inputs >= WIDE and dilation == 1)):
+            self._linear = linear(weight.flatten(1).contiguous(), bias, place)
         else:
-            self._weight = place(weight)[:, :, None].contiguous(memory_format=torch.channels_last)
-            self._bias = place(bias)
+            self._weight, self._bias = place(weight).contiguous(), place(bias)
 
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
+    def _read(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        """The weight as [outputs, taps, inputs], and the bias."""
+        return weights["conv.weight"].transpose(1, 2), weights["conv.bias"]
+
+    def __call__(self, x: Tensor, rows: Rows, residual: Tensor | None = None) -> Tensor:
         x = self._past(x, rows)
+        if rows.ops is not PLAIN:
+            from stagemesh_codec.fused import convolved
+
+            return convolved(x, self._weight, self._bias, self._dilation, self._after or (None, None), residual)
         if self._linear:
-            return self._linear(x.unfold(1, self._width, 1).transpose(2, 3).flatten(2).contiguous())
-        out = F.conv2d(x[:, None].permute(0, 3, 1, 2), self._weight, self._bias, dilation=(1, self._dilation))
-        return out[:, :, 0].transpose(1, 2)
+            x = self._linear(x.unfold(1, self._taps, 1).transpose(2, 3).flatten(2).contiguous())
+        else:
+            x, weight = (one[:, None].permute(0, 3, 1, 2) for one in (x, self._weight))
+            x = F.conv2d(x, weight, self._bias, dilation=(1, self._dilation))[:, :, 0].transpose(1, 2)
+        x = self._after.apply(x) if self._after else x
+        return x if residual is None else x.add_(residual)
 
 
-class Upsample:
-    """A transposed convolution, as one product that gives all the samples of a step."""
+class Upsample(Conv):
+    """A transposed convolution, as a plain one that gives all the samples of a step."""
 
-    def __init__(self, weights: Weights, stride: int, seating: Seating, trims_start: bool = False) -> None:
-        weight = weights["conv.weight"]
-        channels, self._channels, width = weight.shape
-        self._steps = width // stride
-        self._past = Past(self._steps - 1, channels, seating)
-        matrix = weight.unflatten(2, (self._steps, stride)).flip(2).permute(3, 1, 2, 0).flatten(2).flatten(0, 1)
-        self._linear = linear(matrix.contiguous(), weights["conv.bias"].repeat(stride), seating.place)
+    def __init__(
+        self, weights: Weights, stride: int, seating: Seating, before: Snake | None = None, trims_start: bool = False
+    ) -> None:
+        self._stride = stride
+        super().__init__(weights, seating, before=before)
         seating.rate *= stride
-        seating.blank = seating.blank * stride + (width - stride if trims_start else 0)
+        seating.blank = (seating.blank + (self._taps - 1) * trims_start) * stride
 
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        steps = self._past(x, rows).unfold(1, self._steps, 1).transpose(2, 3).flatten(2).contiguous()
-        return self._linear(steps).view(len(x), -1, self._channels)
+    def _read(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        weight = weights["conv.weight"].unflatten(2, (-1, self._stride)).flip(2).permute(3, 1, 2, 0)
+        return weight.flatten(0, 1), weights["conv.bias"].repeat(self._stride)
 
-
-class Snake:
-    def __init__(self, weights: Weights, place: Placement) -> None:
-        self._frequency = place(weights["alpha"].float().exp())
-        self._height = place(1 / (weights["beta"].float().exp() + 1e-9))
-
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        return rows.ops.snake(x, self._frequency, self._height)
+    def __call__(self, x: Tensor, rows: Rows, residual: Tensor | None = None) -> Tensor:
+        return super().__call__(x, rows, residual).reshape(len(x), x.shape[1] * self._stride, -1)
 
 
 class Residual:
     def __init__(self, weights: Weights, dilation: int, seating: Seating) -> None:
-        self._first = Snake(weights / "act1", seating.place), Conv(weights / "conv1", seating, dilation)
-        self._second = Snake(weights / "act2", seating.place), Conv(weights / "conv2", seating)
+        snakes = (Snake.of(weights / name, seating.place) for name in ("act1", "act2"))
+        self._first = Conv(weights / "conv1", seating, dilation, *snakes)
+        self._second = Conv(weights / "conv2", seating)
 
     def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        y = x
-        for snake, conv in self._first, self._second:
-            y = conv(snake(y, rows), rows)
-        return y.add_(x)
+        return self._second(self._first(x, rows), rows, x)
 
 
 class ConvNeXt:

@@ -77,9 +77,9 @@ class Qwen3Codec:
         self._long: list[Layer] = []
         for i, stride in enumerate(config["upsample_rates"], 1):
             block = weights / f"decoder.{i}.block"
-            self._long += [Snake(block / 0, place), Upsample(block / 1, stride, seating, trims_start=self.omni)]
+            self._long += [Upsample(block / 1, stride, seating, Snake.of(block / 0, place), trims_start=self.omni)]
             self._long += [Residual(block / j, dilation, seating) for j, dilation in enumerate((1, 3, 9), 2)]
-        self._long += [Snake(weights / f"decoder.{i + 1}", place), Conv(weights / f"decoder.{i + 2}", seating)]
+        self._long += [Conv(weights / f"decoder.{i + 2}", seating, 1, Snake.of(weights / f"decoder.{i + 1}", place))]
         everything.finish("thinker.*", "talker.*", "encoder.*", "decoder.quantizer.*.input_proj.weight")
 
     def read(self, codes: Tensor, rows: Rows) -> Tensor:

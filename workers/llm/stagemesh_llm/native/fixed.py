@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stagemesh.nn.kernels import overlaps, take_turn
+
 
 @triton.jit
 def _absorb(
@@ -22,12 +24,13 @@ def _absorb(
 def paged_attention(
     out: tl.tensor, query: tl.tensor, key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor,
     table: tl.tensor, where: tl.tensor, STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    DIM: tl.constexpr, PAGE: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each token and key head. It stores that key and value, and serves the queries that share them.
 
     This step's tokens are read from the inputs and not from the cache, which other programs are still writing.
     """
+    take_turn(launch_pdl)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     pages, start, last = table + tl.load(where + 3 * row), tl.load(where + 3 * row + 1), tl.load(where + 3 * row + 2)
     group, dims, offsets = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, BLOCK), tl.arange(0, PAGE)
@@ -71,6 +74,6 @@ class FixedBatch:
         blocks = (max(16, triton.next_power_of_2(size)) for size in (group, dim))  # the least for a product
         paged_attention[rows, kv_heads](
             out, query, key, value, self._keys[layer], self._values[layer], self._table, self._where,
-            query.stride(0), kv_heads, group, dim, page, *blocks,
+            query.stride(0), kv_heads, group, dim, page, *blocks, launch_pdl=overlaps(out.device),
         )  # fmt: skip
         return out

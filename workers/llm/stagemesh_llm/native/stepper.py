@@ -30,7 +30,7 @@ class Stepper:
     def __call__(self, spans: Spans, x: Tensor, positions: Tensor, extra: Sequence[Tensor] = ()) -> graphs.Tensors:
         """From `x` [tokens, hidden] at `positions` [tokens, 3] to the final states and the tapped ones.
 
-        `extra` is added to the first layers' outputs.
+        It may use up `x`. `extra` is added to the first layers' outputs.
         """
         if not self.graphs or extra or any(end > max(SHORT, start + 1) for _, start, end in spans):
             return self._run(x, positions.to(self._device), Batch(self._cache, spans).attend, self._ops, extra)
@@ -51,7 +51,7 @@ class Stepper:
         def after(layer: int, out: Tensor) -> Tensor:
             out = out + extra[layer] if layer < len(extra) else out
             if layer + 1 == self._tap:
-                tapped.append(out)
+                tapped.append(out.clone())
             return out
 
         return self._decoder(x, self._rotary(positions), attend, ops, after if extra or self._tap else None), *tapped
@@ -68,7 +68,7 @@ class Stepper:
         x = embeddings[: min(PAGE + 3, self._cache.pages * PAGE)].to(self._cache.keys)
         probe = Slot(len(x), pages=list(reversed(range(-(-len(x) // PAGE)))))
         positions = torch.arange(float(len(x)))[:, None].expand(-1, 3)
-        expected = self([Span(probe, 0, len(x))], x, positions)[0]
+        expected = self([Span(probe, 0, len(x))], x.clone(), positions)[0]
         self._cache.clear(probe.pages)
         self._table = torch.zeros(max(self._cache.pages, slots + SHORT), dtype=torch.int64, device=self._device)
         blank = torch.zeros_like(x[0]), positions[0], torch.tensor([0, 0, -1], dtype=torch.int32)

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stagemesh.nn.kernels import overlaps, take_turn
+
 
 @triton.jit
 def _floor(bits: tl.tensor, weights: tl.tensor, wanted: tl.tensor) -> tl.tensor:
@@ -18,8 +20,9 @@ def _floor(bits: tl.tensor, weights: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 @triton.jit
 def choose(
     out: tl.tensor, logits: tl.tensor, rules: tl.tensor, offsets: tl.tensor, noise: tl.tensor, stride: int,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(launch_pdl)
     row, codes = tl.program_id(0), tl.arange(0, BLOCK)
     sharpness, top_k, top_p = tl.load(rules + 3 * row), tl.load(rules + 3 * row + 1), tl.load(rules + 3 * row + 2)
     scores = tl.load(logits + row * SIZE + codes, codes < SIZE, -float("inf")).to(tl.float32)
@@ -41,5 +44,6 @@ class FusedChooser:
     def __call__(self, logits: Tensor, offsets: Tensor) -> Tensor:
         (rows, size), out = logits.shape, offsets.new_empty(offsets.shape)
         given = logits.contiguous(), self._rules, offsets, self._noise, offsets.stride(0)
-        choose[(rows,)](out, *given, size, triton.next_power_of_2(size), num_warps=4 if size <= 4096 else 16)
+        block, warps = triton.next_power_of_2(size), 4 if size <= 4096 else 16
+        choose[(rows,)](out, *given, size, block, launch_pdl=overlaps(out.device), num_warps=warps)
         return out

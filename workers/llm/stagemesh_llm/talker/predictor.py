@@ -35,14 +35,14 @@ class Predictor:
         """From the talker's states [rows, hidden] and its codes [rows, 1] to frames [rows, groups]."""
         codes, passes = [first], self._plain_passes(hidden) if ops is PLAIN else self._fixed_passes(hidden)
         for group, (offset, attend) in enumerate(zip(offsets.split(1, 1), passes, strict=True)):
-            x = self._tables[group].index_select(0, codes[-1].view(-1))
+            x, head = self._tables[group].index_select(0, codes[-1].view(-1)), self._heads[group]
             if group:
-                x = self._decoder(x, (self._cos[group + 1], self._sin[group + 1]), attend, ops)
+                logits = self._decoder(x, (self._cos[group + 1], self._sin[group + 1]), attend, ops, head=head)
             else:  # the first pass has two tokens for each row
                 cos, sin = (part[:2].repeat(len(x), 1, 1) for part in (self._cos, self._sin))
                 x = torch.stack([self._narrow(hidden), x], 1).flatten(0, 1)
-                x = self._decoder(x, (cos, sin), attend, ops)[1::2].contiguous()
-            codes.append(choose(self._heads[group](x), offset))
+                logits = head(self._decoder(x, (cos, sin), attend, ops)[1::2].contiguous())
+            codes.append(choose(logits, offset))
         return torch.cat(codes, 1)
 
     def _plain_passes(self, hidden: Tensor) -> list[Attend]:
