@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+import av
 import PIL.Image
 from fastapi import Request, Response
 
@@ -28,10 +29,14 @@ from stagemesh_gateway.served import Served
 
 
 def encode(picture: Picture, kind: str = "png", quality: int = 100) -> bytes:
-    """PNG's usual level takes four times as long as this one, and makes a photograph a tenth smaller."""
-    options: dict[str, Any] = {"compress_level": 1} if kind == "png" else {"quality": quality}
+    if kind == "png":  # in a tenth of the time of Pillow's defaults, for a photograph that is a seventh larger
+        codec = av.CodecContext.create("png", "w")
+        codec.height, codec.width = picture.pixels.shape[:2]
+        codec.pix_fmt, codec.thread_count, codec.options = "rgb24", 1, {"pred": "paeth", "compression_level": "1"}
+        return bytes(codec.encode(av.VideoFrame.from_ndarray(picture.pixels, "rgb24"))[0])
+    options: dict[str, Any] = {"quality": quality}
     if quality == 100:
-        options |= {"jpeg": {"subsampling": 0}, "webp": {"lossless": True, "quality": 0, "method": 0}}.get(kind, {})
+        options |= {"jpeg": {"subsampling": 0}, "webp": {"lossless": True, "quality": 0, "method": 0}}[kind]
     PIL.Image.fromarray(picture.pixels).save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 

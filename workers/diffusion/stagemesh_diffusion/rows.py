@@ -19,7 +19,10 @@ def _latents(kwargs: Json) -> Any:
 
 
 def split(kwargs: Json, family: Family) -> list[Json]:
-    count = len(_latents(kwargs))
+    count, times = len(_latents(kwargs)), kwargs.get("timestep")
+    if times is not None and times.ndim == 2 and (times == times[:, :1]).all():
+        # Wan2.2 gives each token a time of its own, and would work out six modulations for each, in every block.
+        kwargs = kwargs | {"timestep": times[:, 0]}
 
     def part(name: str, value: Any, i: int) -> Any:
         batched = isinstance(value, Tensor | list) and name not in family.shared and len(value) == count

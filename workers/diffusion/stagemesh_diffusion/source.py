@@ -63,14 +63,13 @@ class Folder:
 
 def _drawn(kind: Any, folder: Path, dtype: torch.dtype | None, device: torch.device) -> Any:
     weights = Weights.open(folder, device)
-    state = {name: weights[name] for name in list_tensors(folder)}
+    exact = set(kind._keep_in_fp32_modules or ())
+    state = {n: weights[n].to(torch.float32 if exact & set(n.split(".")) else dtype) for n in list_tensors(folder)}
     if issubclass(kind, transformers.PreTrainedModel):
         config = kind.config_class.from_pretrained(folder)
         return kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype).eval().requires_grad_(False)
     with init_empty_weights():
         model = kind.from_config(kind.load_config(folder))
-    exact = set(model._keep_in_fp32_modules or ())
-    state = {name: one.float() if exact & set(name.split(".")) else one.to(dtype) for name, one in state.items()}
     return Weights.take(state).fill(model)
 
 
