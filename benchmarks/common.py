@@ -1,6 +1,7 @@
 """Starts the servers that a benchmark compares, and prints its table."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -39,6 +40,8 @@ def running(command, port, env=None, path="/health"):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGINT)
             process.wait()
+            log.seek(0)
+            sys.stderr.writelines(line for line in log if re.search(r"disagrees|^[\w.]*Error", line))
 
 
 @contextmanager

@@ -34,11 +34,11 @@ DRAWN = {
     "wan2.2": {"num_inference_steps": 20, "guidance_scale": 5, "num_frames": 33},
 }
 OTHERS = "qwen2.5-omni", "qwen-image", "flux", "sd3", "wan-vace", "helios", "stable-audio"
-COMPILED = ["denoise.compile=true", "decode.compile=true"]
-CUDNN = [*COMPILED, "denoise.attention=_native_cudnn"]
+COMPILED = ["denoise.compile=true"]
 TUNINGS = {
-    "plain": [], "compile": COMPILED, "cudnn": CUDNN, "offload": ["denoise.offload=true"],
-    "lossy": [*CUDNN, "denoise.quantize=fp8-dynamic", "denoise.step_cache=0.08"],
+    "plain": [], "compile": COMPILED, "cudnn": [*COMPILED, "denoise.attention=_native_cudnn"],
+    "offload": ["denoise.offload=true"], "fp8": [*COMPILED, "denoise.quantize=fp8-dynamic"],
+    "lossy": [*COMPILED, "denoise.quantize=fp8-dynamic", "denoise.step_cache=0.08"],
 }  # fmt: skip
 
 
@@ -88,6 +88,7 @@ def tts(folder, args):
                 first, factor = (summary["latency"][name]["p50"] for name in ("first_audio_s", "real_time_factor"))
                 rate, underruns = summary["audio_seconds_per_s"], summary["underruns"]
                 rows.append((replicas, started, count, rate, 1000 * first, factor, underruns))
+                print(*rows[-1], flush=True)
     show(["Replicas", "Start, s", "Streams", "Audio s/s", "First audio, ms", "Real-time factor", "Underruns"], rows)
 
 
@@ -124,8 +125,8 @@ def drawings(folder, args):
     from stagemesh_diffusion.checks import Comparison
 
     rows = []
-    for family, fields in DRAWN.items():
-        checkpoint = dummy(family, folder, "--size", args.size, "--no-weights")
+    for family in args.drawn:
+        fields, checkpoint = DRAWN[family], dummy(family, folder, "--size", args.size, "--no-weights")
         comparison = Comparison(Path(checkpoint), "auto")
         route, body = comparison.requests["prompt"]
         fields = fields | {key: body[key] for key in ("width", "height")}
@@ -140,6 +141,7 @@ def drawings(folder, args):
                 error = np.mean((comparison.decode(draw("a cup")) - expected) ** 2)
                 ours = statistics.median(timed(draw, f"a cup, no. {i}") for i in range(args.rounds))
             rows.append((family, tuning, ours, theirs, f"{theirs / ours:.2f}x", 10 * math.log10(255**2 / error)))
+            print(*rows[-1], flush=True)
     show(["Model", "Options", "Stagemesh, s", "diffusers, s", "Lead", "PSNR against it, dB"], rows)
 
 
@@ -159,7 +161,8 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=100, help="to Qwen3-Omni")
     parser.add_argument("--in-turn", type=int, help="how many of them transformers also takes one by one; all if unset")
     parser.add_argument("--thinker-layers", type=int, default=48, help="fewer, but over 24, if it does not fit")
-    parser.add_argument("--tunings", nargs="+", choices=TUNINGS, default=["plain", "compile", "cudnn", "lossy"])
+    parser.add_argument("--tunings", nargs="+", choices=TUNINGS, default=["plain", "compile", "lossy"])
+    parser.add_argument("--drawn", nargs="+", choices=DRAWN, default=list(DRAWN))
     parser.add_argument("--rounds", type=int, default=3)
     args, failed = parser.parse_args(), False
     os.environ |= {"STAGEMESH_LOG_MB": "4096", "STAGEMESH_MAX_WAITING": "1024"}

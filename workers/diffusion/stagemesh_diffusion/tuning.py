@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
+from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -55,6 +56,7 @@ def tune(model: Any, options: ModelOptions, place: Placement) -> Any:
     quantize = options.quantize if isinstance(options, LinearOptions) else None
     if isinstance(options, LinearOptions) and options.attention:
         _set_attention(model, options.attention)
+    _fuse_norms(model)
     if quantize:
         _quantize(model, quantize, place)
     if options.offload:
@@ -68,6 +70,14 @@ def tune(model: Any, options: ModelOptions, place: Placement) -> Any:
     elif place.is_cpu and place.dtype == torch.float32 and not quantize:  # 16-bit models keep some layers wider
         pack_linears(model, place)
     return model
+
+
+def _fuse_norms(model: nn.Module) -> None:
+    """torch's own is one kernel on a GPU. diffusers' is six, most of them in float32."""
+    for name, layer in list[tuple[str, Any]](model.named_modules()):
+        if type(layer) is RMSNorm and layer.weight is not None and layer.bias is None:
+            model.set_submodule(name, fused := nn.RMSNorm(layer.dim, layer.eps, device="meta"))
+            fused.weight = layer.weight
 
 
 def share_cores(context: Context, options: ModelOptions, place: Placement, *models: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Lays a VAE's convolutions out for speed. The sums stay the same."""
+"""Lays a VAE's convolutions and norms out for speed. The sums stay the same."""
 
 from functools import partial
 from typing import Any
@@ -16,6 +16,14 @@ def speed_up(half: nn.Module) -> None:
             layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
         if type(layer).__name__ in ("WanCausalConv3d", "QwenImageCausalConv3d"):
             layer.forward = partial(_causal, layer)
+        if type(layer).__name__ in ("WanRMS_norm", "QwenImageRMS_norm"):
+            layer.forward = partial(_normed, layer)
+
+
+def _normed(layer: Any, x: Tensor) -> Tensor:
+    """One pass over the channels in place of five. The floor is `F.normalize`'s, and these layers have no bias."""
+    gains = layer.gamma.flatten()
+    return F.rms_norm(x.movedim(1, -1), gains.shape, gains, 1e-24 / len(gains)).movedim(-1, 1)
 
 
 def _causal(layer: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
