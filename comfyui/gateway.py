@@ -30,7 +30,7 @@ class Gateway:
                 method, f"{self._url}/v1/{route}", json=body, headers=self._headers, timeout=timeout
             ) as reply:
                 data = await reply.read()
-        except (aiohttp.ClientError, asyncio.TimeoutError) as error:  # noqa: UP041 (ComfyUI runs on Python 3.10 too)
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             raise RuntimeError(f"No answer from Stagemesh at {self._url}: {error}") from None
         if reply.status == 401:
             raise RuntimeError("Start ComfyUI with STAGEMESH_API_KEY and STAGEMESH_URL set, and leave `url` empty.")

@@ -1,5 +1,5 @@
 # With no EXTRAS this is the gateway, which has no torch. Build it from the clone's root.
-ARG BASE_IMAGE=python:3.11-slim
+ARG BASE_IMAGE=python:3.14-slim
 FROM ${BASE_IMAGE}
 
 RUN useradd --uid 10001 --create-home stagemesh \

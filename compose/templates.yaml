@@ -58,7 +58,7 @@ services:
   accelerated:
     extends: worker
     build:
-      args: {EXTRAS: all, BASE_IMAGE: "${GPU_BASE_IMAGE:-python:3.11}"}  # Triton needs a C compiler
+      args: {EXTRAS: all, BASE_IMAGE: "${GPU_BASE_IMAGE:-python:3.14}"}  # Triton needs a C compiler
 
   cuda:
     extends: accelerated

@@ -17,6 +17,7 @@ from pathlib import Path
 import av
 import numpy as np
 import psutil
+import pytest
 import yaml
 from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
@@ -196,6 +197,10 @@ class Gateway:
             and not any(w["free_slots"] != w["slots"] or w["cache_pages"] or w["pool_bytes"] for w in mesh["workers"])
             and not any(sum(queue.values()) for queue in mesh["queues"].values())
         )
+
+
+def variant(*values):
+    return pytest.param(*values, marks=pytest.mark.variant)
 
 
 def _forked_main(arguments, env, folder):

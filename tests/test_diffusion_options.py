@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from harness import alive, until
+from harness import alive, until, variant
 from in_process import Run, complete, load_stage
 from painting import frames, pixels, plain, same_picture, write_lora
 from stagemesh.dummy import write
@@ -218,11 +218,11 @@ def test_a_lora_for_another_model_is_refused(dummy, tmp_path):
     ("family", "option"),
     [
         ("z-image", "context_parallel"),
-        ("qwen-image", "context_parallel"),
+        variant("qwen-image", "context_parallel"),
         ("wan2.2", "context_parallel"),
         ("flux", "guidance_parallel"),
-        ("flux", "context_parallel"),
-        ("helios", "context_parallel"),
+        variant("flux", "context_parallel"),
+        variant("helios", "context_parallel"),
     ],
 )
 def test_two_processes_equal_one(shared_cluster, gateway, dummy, family, option):

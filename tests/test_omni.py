@@ -161,6 +161,7 @@ def test_a_checkpoint_without_speech_is_a_thinker_alone(dummy, tmp_path):
     assert list(targets.resolve(str(tmp_path)).stages) == ["thinker"]
 
 
+@pytest.mark.variant
 def test_on_vllm_states_survive_the_prefix_cache_a_batch_and_a_death(cluster, dummy):
     """Of the two families, this one's talker needs the most states."""
     vllm = VLLM_ARGS | {"enable_prefix_caching": True, "max_num_batched_tokens": 512, "max_model_len": 4096}

@@ -53,7 +53,7 @@ def test_what_is_asked_of_a_device_module_fits_torchs_own(monkeypatch, platform)
     module.is_bf16_supported.return_value = False
     monkeypatch.setattr(torch, "get_device_module", lambda device: module)
     monkeypatch.setattr(platforms, "of", lambda device: platform)
-    Recorder()(lambda x: (x + 1,), torch.zeros(1))(torch.ones(1))
+    Recorder(torch.device("cpu"))(lambda: (torch.zeros(1),))()
     getattr(module, platform.graph).return_value.replay.assert_called_once()
     platform.give_back(above=7), platform.give_back(), platform.describe(0)
     module.empty_cache.assert_called_once()

@@ -175,6 +175,7 @@ def test_a_script_that_never_closes_exits_cleanly_and_ctrl_c_stops_it(cluster):
     result = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr, result.stdout[:3]) == (0, "", "W0-")
     command = [*STAGEMESH, "generate", chain(cluster), "hi", "-p", "max_tokens=1000000"]
+    command = ["env", "--default-signal=INT", *command]  # a shell's background jobs ignore it
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(3) == b"W0-"
         process.send_signal(signal.SIGINT)

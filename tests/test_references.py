@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from harness import REFERENCE_PYTHON, VLLM_ARGS, VLLM_ENV, edited
+from harness import REFERENCE_PYTHON, VLLM_ARGS, VLLM_ENV, edited, variant
 
 pytestmark = pytest.mark.slow
 
@@ -40,15 +40,17 @@ def assert_equal(results, family):
         assert result["decibels"] > 60 and (family == "qwen2.5-omni" or result["audio_error"] < 1e-4), result
 
 
-@pytest.mark.parametrize("variant", ["CustomVoice", "VoiceDesign", "Base"])
-def test_qwen3_tts_equals_its_reference(cluster, dummy, variant):
-    results = verify(cluster, dummy("qwen3-tts", variant))
+@pytest.mark.parametrize("kind", ["CustomVoice", variant("VoiceDesign"), "Base"])
+def test_qwen3_tts_equals_its_reference(cluster, dummy, kind):
+    results = verify(cluster, dummy("qwen3-tts", kind))
     assert_equal(results, "qwen3-tts")
     assert results["past 300 frames"]["choices"] == 320 * 16
 
 
-@pytest.mark.parametrize("engine", ["native", "vllm"])
-@pytest.mark.parametrize("family", ["qwen3-omni", "qwen2.5-omni"])
+@pytest.mark.parametrize(
+    ("family", "engine"),
+    [("qwen3-omni", "native"), ("qwen2.5-omni", "native"), ("qwen3-omni", "vllm"), variant("qwen2.5-omni", "vllm")],
+)
 def test_omni_equals_its_reference(cluster, dummy, family, engine):
     arguments, settings = (ON_VLLM, VLLM_ENV) if engine == "vllm" else (["--set=thinker.native.prefill_tokens=50"], {})
     results = verify(cluster, dummy(family), "--dtype=float32", *arguments, **settings)
@@ -57,7 +59,9 @@ def test_omni_equals_its_reference(cluster, dummy, family, engine):
     assert results["past 300 frames"]["choices"] > 60 + 300
 
 
-@pytest.mark.parametrize(("family", "end"), [("qwen3-tts", 2150), ("qwen3-omni", 2150), ("qwen2.5-omni", 8294)])
+@pytest.mark.parametrize(
+    ("family", "end"), [("qwen3-tts", 2150), variant("qwen3-omni", 2150), variant("qwen2.5-omni", 8294)]
+)
 def test_text_and_speech_that_end_by_themselves_equal_the_reference(cluster, dummy, tmp_path, family, end):
     def give_ends_weights(tensors):
         for name, row, gain in ("talker.codec_head.weight", end, 2), ("thinker.lm_head.weight", 151645, 2.5):

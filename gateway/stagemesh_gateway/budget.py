@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from stagemesh.errors import overloaded
 from stagemesh.settings import MB, Settings
-
-T = TypeVar("T")
 
 SMALL = 64 << 10  # an exchange that holds no more is never refused, so that status and short texts get through
 LARGE = 64 * MB
@@ -59,6 +57,6 @@ def charge(size: int, refuse: bool = True) -> None:
             _total, own.held = _total + size, own.held + size
 
 
-async def decode(function: Callable[..., T], *args: Any) -> T:
+async def decode[T](function: Callable[..., T], *args: Any) -> T:
     context = contextvars.copy_context()
     return await asyncio.get_running_loop().run_in_executor(_decoders, lambda: context.run(function, *args))

@@ -161,8 +161,10 @@ class Decoder:
                 raise ValueError
             shown, until = first, 0.0
             for frame in chain(pictures, [None]):
-                timed = frame and frame.time is not None and first.time is not None
-                until = frame.time - first.time if frame and timed else until + _duration(shown)
+                if frame and frame.time is not None and first.time is not None:
+                    until = frame.time - first.time
+                else:
+                    until += _duration(shown)
                 if until > (limit := self._settings.max_video_seconds):
                     raise RequestError(f"The video is over the limit of {limit:g} seconds.", param, 413)
                 while len(kept) / fps < until - 1e-3:
@@ -212,9 +214,7 @@ def _open(data: bytes, param: str, kind: str) -> Iterator["av.container.InputCon
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
     probing = {"max_pixels": str(FRAME_PIXELS)}  # opening a file already decodes some of it
     try:
-        with av.open(
-            io.BytesIO(data), "r", options=probing, container_options=options, metadata_errors="ignore"
-        ) as container:
+        with av.open(io.BytesIO(data), "r", options=probing, container_options=options) as container:
             yield container
     except (av.FFmpegError, ValueError, IndexError):
         raise RequestError(f"`{param}` holds no {kind} that can be decoded.", param) from None

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from pydantic import BaseModel, ValidationError
@@ -16,10 +16,9 @@ from stagemesh.errors import RequestError
 MAX_DEPTH, MAX_VALUES, MAX_CONTAINERS = 64, 1_100_000, 50_000
 MAX_FILES = 20
 Files = dict[str, list[tuple[bytes, str]]]  # by field: the content and the media type of each
-T = TypeVar("T", bound=BaseModel)
 
 
-def parse(kind: type[T], raw: bytes) -> T:
+def parse[T: BaseModel](kind: type[T], raw: bytes) -> T:
     return validate(kind, read_object(raw))
 
 
@@ -62,20 +61,24 @@ def _check_size(text: str) -> None:
             raise RequestError(message, status=413)
 
 
-async def read_body(request: Request, kind: type[T], file_fields: Collection[str]) -> tuple[T, Files]:
+async def read_body[T: BaseModel](request: Request, kind: type[T], file_fields: Collection[str]) -> tuple[T, Files]:
     """JSON, or a form."""
     if "form" not in request.headers.get("content-type", "").lower() or (await request.body()).lstrip()[:1] == b"{":
         return parse(kind, await request.body()), {}
     return await _read_form(request, kind, [field for field in file_fields if field in kind.model_fields], MAX_FILES)
 
 
-async def read_form(request: Request, kind: type[T], file_field: str) -> tuple[T, tuple[bytes, str] | None]:
+async def read_form[T: BaseModel](
+    request: Request, kind: type[T], file_field: str
+) -> tuple[T, tuple[bytes, str] | None]:
     """The fields of a form, and its one file."""
     body, files = await _read_form(request, kind, [file_field], 1)
     return body, files[file_field][0] if files else None
 
 
-async def _read_form(request: Request, kind: type[T], file_fields: Collection[str], most: int) -> tuple[T, Files]:
+async def _read_form[T: BaseModel](
+    request: Request, kind: type[T], file_fields: Collection[str], most: int
+) -> tuple[T, Files]:
     """OpenAI's SDK writes a list as `name[]`, and an object as `name[key]`."""
     fields, files = dict[str, Any](), Files()
     async with request.form(max_files=most, max_fields=64, max_part_size=len(await request.body()) + 1) as form:
@@ -113,7 +116,7 @@ def _check_depth(data: Any) -> None:
     raise RecursionError
 
 
-def validate(kind: type[T], data: dict[str, Any], within: str = "") -> T:
+def validate[T: BaseModel](kind: type[T], data: dict[str, Any], within: str = "") -> T:
     try:
         return kind.model_validate(data)
     except ValidationError as errors:

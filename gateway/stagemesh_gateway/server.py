@@ -36,7 +36,7 @@ class _Protocol(HttpToolsProtocol):
         self._stop_timer()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         super().data_received(data)
         if self.transport.get_protocol() is not self:  # it has become a WebSocket
             return

@@ -8,7 +8,7 @@ import asyncio
 import time
 import unicodedata
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import nats.errors
@@ -39,7 +39,6 @@ OPENAI_VOICES = (
 FORMAT = 1
 SHORTEST, LONGEST, MOST_MB = 1, 30, 10  # of a recording to clone: seconds, and its file
 PATIENCE = 5  # seconds. A read would never end if its object is replaced meanwhile, or the broker restarts
-T = TypeVar("T")
 
 
 class Voice(msgspec.Struct):
@@ -79,7 +78,7 @@ def decode_reference(mesh: Served, data: bytes, param: str, rate: int) -> Audio:
     return audio
 
 
-async def _read(call: Callable[[], Awaitable[T]]) -> T:
+async def _read[T](call: Callable[[], Awaitable[T]]) -> T:
     async def attempt() -> T:
         try:
             async with asyncio.timeout(PATIENCE):

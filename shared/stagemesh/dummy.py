@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
@@ -22,7 +22,6 @@ from stagemesh.tensors import INDEX, RECIPES, SINGLE, Entry
 Size = Literal["tiny", "small", "full"]
 Shapes = dict[str, tuple[int, ...]]
 Layout = dict[str, dict[str, Entry]]  # the tensors of each folder
-T = TypeVar("T")
 SHARD = 4 << 30
 
 
@@ -31,7 +30,7 @@ def write_json(file: Path, content: Any) -> None:
     file.write_text(json.dumps(content, indent=1) + "\n")
 
 
-def pick(size: Size, tiny: T, small: T, full: T) -> T:
+def pick[T](size: Size, tiny: T, small: T, full: T) -> T:
     return {"tiny": tiny, "small": small, "full": full}[size]
 
 

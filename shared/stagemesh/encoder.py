@@ -96,6 +96,7 @@ class Encoder:
     def _filters(self, rate: int) -> av.filter.Graph:
         graph = av.filter.Graph()
         graph.threads = 1
+        assert self._stream.format
         # `atempo` keeps the pitch. It is at its best from half to double speed, so it is applied twice past those.
         tempos = [] if self._speed == 1 else [self._speed] if 0.5 <= self._speed <= 2 else [self._speed**0.5] * 2
         graph.link_nodes(

@@ -1,6 +1,6 @@
 """Everything that crosses a process boundary: the request, and the chunks that stages exchange."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -9,7 +9,7 @@ from stagemesh.errors import RequestError, cancelled
 Task = Literal["chat", "completion", "speech", "transcription", "image", "video", "sound"]
 Modality = Literal["text", "audio", "image", "video", "transcript"]
 
-Tensor: TypeAlias = Any
+type Tensor = Any
 """A numpy array or a torch tensor. A reader gets the kind that the writer sent, and must not write to it."""
 
 FORMAT = 1

@@ -16,7 +16,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -29,7 +29,6 @@ from stagemesh.messages import Chunk, End, Params, Request, Task
 from stagemesh.observe import profiling
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 Output = tuple[int, Chunk] | End
 
@@ -54,7 +53,7 @@ class Context:
     cores: Callable[[], int]  # this stage's share of the machine's cores, at this moment
     neighbours: Sequence[tuple[str, StageSpec]] = ()  # the other replicas that may share its accelerator
 
-    def options(self, kind: type[T]) -> T:
+    def options[T](self, kind: type[T]) -> T:
         hidden = () if kind is RuntimeOptions else RuntimeOptions.__struct_fields__
         own = {key: value for key, value in self.spec.options.items() if key not in hidden}
         return typos.convert(own, kind, f"options of stage {self.name!r}")

@@ -3,13 +3,11 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from stagemesh.errors import SetupError
-
-T = TypeVar("T")
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.66) -> str | None:
@@ -38,7 +36,7 @@ def _keys(kind: type, path: str) -> list[str]:
     return [field.encode_name for struct in found for field in struct.fields]
 
 
-def convert(data: Any, kind: type[T], where: str) -> T:
+def convert[T](data: Any, kind: type[T], where: str) -> T:
     try:
         return msgspec.convert(data, kind, str_keys=True)
     except msgspec.ValidationError as error:

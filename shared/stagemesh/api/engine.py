@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any
 
 from stagemesh.api.backends import Backend
 from stagemesh.api.outputs import Output
 from stagemesh.api.prompts import MEDIA, Asked
 from stagemesh.errors import RequestError, SetupError
 
-T = TypeVar("T")
 Sink = Callable[[int, Output], None]  # takes a prompt's index, and a piece of its output
 
 
@@ -35,7 +34,7 @@ class Engine:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.get_loop().run_forever()
 
-    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    def _submit[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def _open(self, backend: Callable[[], Backend]) -> None:

@@ -3,21 +3,18 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import nats.errors
 from nats.js.errors import APIError, KeyWrongLastSequenceError, NotFoundError
 
 from stagemesh.errors import RequestError
 
-T = TypeVar("T")
-
 PATIENCE = 30  # seconds
 _FULL = (10002, 10023, 10077)  # JetStream's codes for an account, a server and a stream with no room
 
 
-async def cancellable(call: Awaitable[T]) -> T:
-    """nats-py waits with `asyncio.wait_for`, which on Python 3.11 drops a cancellation that meets the reply."""
+async def cancellable[T](call: Awaitable[T]) -> T:
+    """nats-py swallows a cancellation that comes while it waits to flush."""
     task = asyncio.current_task()
     assert task
     before = task.cancelling()
@@ -28,7 +25,7 @@ async def cancellable(call: Awaitable[T]) -> T:
             raise asyncio.CancelledError
 
 
-async def persist(call: Callable[[], Awaitable[T]]) -> T:
+async def persist[T](call: Callable[[], Awaitable[T]]) -> T:
     """Repeats a call until the broker answers it. The request's deadline bounds the wait."""
     while True:
         try:
@@ -51,7 +48,7 @@ def store_full() -> RequestError:
     return RequestError("The broker's store is full. Delete videos or voices, or give it more room.", status=507)
 
 
-async def ride_out(call: Callable[[], Awaitable[T]]) -> T:
+async def ride_out[T](call: Callable[[], Awaitable[T]]) -> T:
     """For stored data, which no deadline guards: repeats a call through a short outage, and no longer."""
     until = time.monotonic() + PATIENCE
 

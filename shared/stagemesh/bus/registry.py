@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import nats.errors
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 MODELS, WORKERS = "sm-models", "sm-workers"
 HEARTBEAT, PRESENCE = 2.0, 8.0
-T = TypeVar("T")
 
 
 class Listing(Struct):
@@ -99,7 +98,7 @@ async def announce(bus: Bus, listings: list[Listing], status: Callable[[], Worke
             await cancellable(workers.delete(key))
 
 
-async def ask_each(bus: Bus, workers: list[WorkerInfo], topic: str, kind: type[T], data: bytes = b"") -> list[T]:
+async def ask_each[T](bus: Bus, workers: list[WorkerInfo], topic: str, kind: type[T], data: bytes = b"") -> list[T]:
     """The answers that come within a second."""
 
     async def ask(worker: WorkerInfo) -> T | None:

@@ -6,7 +6,7 @@ tensor is copied once, into the pool, and is read in place.
 
 import warnings
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,7 +23,6 @@ _CODES = {
     "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8",
 }  # fmt: skip
 _DTYPES = {code: name for name, code in _CODES.items()}
-T = TypeVar("T")
 
 Payload = bytes | Handle
 payloads: msgspec.msgpack.Decoder[Payload] = msgspec.msgpack.Decoder(Payload)
@@ -84,7 +83,7 @@ def _split(data: memoryview) -> tuple[memoryview, memoryview]:
     return data[8 : 8 + size], data[8 + size + -size % 8 :]
 
 
-def unpack(data: memoryview, kind: type[T]) -> T:
+def unpack[T](data: memoryview, kind: type[T]) -> T:
     body, rest = _split(data)
     if not rest:
         return msgspec.msgpack.decode(body, type=kind)
@@ -110,6 +109,6 @@ def store(connector: Connector, request: str, value: Struct) -> Payload:
     return b"".join(parts) if sum(map(len, parts)) <= INLINE_LIMIT else connector.put(request, parts)
 
 
-async def load(connector: Connector, payload: Payload, kind: type[T], copy: bool = False) -> T:
+async def load[T](connector: Connector, payload: Payload, kind: type[T], copy: bool = False) -> T:
     """Raises Stale if the payload was behind a handle and is gone."""
     return unpack(memoryview(payload) if isinstance(payload, bytes) else await connector.get(payload, copy), kind)

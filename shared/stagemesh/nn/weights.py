@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +16,6 @@ from stagemesh.errors import SetupError
 from stagemesh.tensors import Entry, list_tensors
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-M = TypeVar("M", bound=nn.Module)
 
 
 def random_tensor(entry: Entry, device: torch.device) -> Tensor:
@@ -80,7 +79,7 @@ class Weights:
         if missing := [self._prefix + name for name in names if name not in self]:
             raise SetupError(f"{self.origin} lacks these weights: {_some(missing)}")
 
-    def fill(self, module: M, rename: Callable[[str], str] = str) -> M:
+    def fill[M: nn.Module](self, module: M, rename: Callable[[str], str] = str) -> M:
         """Loads a module that was built without values. `rename` gives the stored name of each of its tensors."""
         wanted = module.state_dict()
         self.require(map(rename, wanted))

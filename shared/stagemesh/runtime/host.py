@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from stagemesh import heap, platforms, plugins
 from stagemesh.errors import EngineDead, SetupError
@@ -20,8 +20,6 @@ from stagemesh.messages import INPUT, Chunk, End, Request, Step
 from stagemesh.runtime.cpu import Cores
 from stagemesh.runtime.visit import Meters
 from stagemesh.stage import Context, GeneratorStage, Job, Output, RuntimeOptions, Stage
-
-T = TypeVar("T")
 
 
 class _Dormant(GeneratorStage):
@@ -84,7 +82,7 @@ class Host:
         """Whether it has work in hand, rather than waiting for another stage or for a job."""
         return self.state != "waking" and not self.paused and (self.working or 0 in self.unfed.values())
 
-    async def call(self, function: Callable[[], T]) -> T:
+    async def call[T](self, function: Callable[[], T]) -> T:
         """Runs it on the thread, once that has ended its step and taken in everything that it was told before."""
         future: Future[T] = Future()
 

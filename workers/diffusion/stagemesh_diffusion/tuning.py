@@ -1,7 +1,7 @@
 """The options that any of these stages applies to its models: placement, quantisation, offload and compilation."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from diffusers.models.normalization import RMSNorm
@@ -15,7 +15,6 @@ from stagemesh.nn.placement import DeviceOptions, Placement, thread_sharer
 from stagemesh.stage import Context
 from stagemesh_diffusion.source import Folder
 
-T = TypeVar("T")
 _QUANTISERS = {
     "int8": "Int8WeightOnlyConfig", "int8-dynamic": "Int8DynamicActivationInt8WeightConfig",
     "fp8": "Float8WeightOnlyConfig", "fp8-dynamic": "Float8DynamicActivationFloat8WeightConfig",
@@ -131,7 +130,7 @@ def give_back(place: Placement) -> None:
     platforms.of(place.device).give_back(above=4 * memory.GB)
 
 
-def moved(tree: T, device: torch.device | str) -> T:
+def moved[T](tree: T, device: torch.device | str) -> T:
     result: T = tree_map_only(Tensor, lambda tensor: tensor.to(device), tree)
     return result
 
@@ -142,7 +141,7 @@ class Runner:
     def __init__(self, options: ModelOptions, place: Placement) -> None:
         self._unchecked, self._tolerance = options.compile, 1e-3 if place.dtype == torch.float32 else 0.1
 
-    def __call__(self, work: Callable[[], T]) -> T:
+    def __call__[T](self, work: Callable[[], T]) -> T:
         try:
             result = moved(work(), "cpu")
             if self._unchecked:

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 PAGE = 32  # tokens
 
@@ -28,16 +28,13 @@ class Slot:
         return self.digests[page]
 
 
-S = TypeVar("S", bound=Slot)
-
-
-class Span(NamedTuple, Generic[S]):
+class Span[S: Slot](NamedTuple):
     slot: S
     start: int
     end: int
 
 
-class Scheduler(Generic[S]):
+class Scheduler[S: Slot]:
     """Every running sequence decodes in every step; prompts share `budget` tokens a step, oldest first.
 
     When pages run out, the newest sequence gives its pages back and is prefilled again later. The oldest always
