@@ -129,7 +129,7 @@ def test_the_kernel_chooses_what_the_plain_sampler_does():
 def test_graphs_that_disagree_are_not_used(dummy, accelerate, monkeypatch, caplog):
     accelerate()
     monkeypatch.setattr("stagemesh.nn.kernels.Fused.gate", lambda _, gate_up: gate_up.chunk(2, 1)[1].contiguous())
-    monkeypatch.setattr("stagemesh.nn.kernels.FEW", 0)
+    monkeypatch.setattr("stagemesh.nn.kernels._product", lambda *_: None)
     monkeypatch.setattr("stagemesh_codec.fused.joined", lambda old, seats, x, _: torch.cat([old[seats], x], 1))
     talker, codec = (load_stage(dummy("qwen3-omni"), name, graphs=True, slots=1) for name in ("talker", "code2wav"))
     assert not (talker.frames.graphs or talker.frames.stepper.graphs or codec.graphs)
@@ -178,4 +178,4 @@ def test_every_kernel_compiles_for_an_h100_and_gets_tensors_of_that_device(dummy
         talker, codec = (load_stage(folder, name, slots=2) for name in ("talker", "code2wav"))
         assert talker.frames.graphs and talker.frames.stepper.graphs and codec.graphs
         sound = complete([Run(codec, chunks) for chunks in complete(requests(talker, "qwen3-omni", 2, 6))])
-    assert len(joined(sound[0])) and len(compiled) == 8 and all(compiled.values())
+    assert len(joined(sound[0])) and len(compiled) == 10 and all(compiled.values())

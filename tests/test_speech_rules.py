@@ -11,7 +11,7 @@ from harness import video_file
 from stagemesh import memory
 from stagemesh.errors import SetupError
 from stagemesh.settings import Settings
-from stagemesh_codec.pacing import frames_to_decode
+from stagemesh_codec.pacing import due, frames_to_decode, frames_to_launch
 from stagemesh_gateway.media import Decoder
 from stagemesh_llm.talker.sampling import Chooser, Rule, noise_offsets, noise_table
 
@@ -22,6 +22,13 @@ def test_a_codec_holds_frames_back_only_from_a_listener_with_time_to_wait(availa
     assert 0 <= frames <= min(available, 32, sent + 1)
     if available and not frames:
         assert not ended and sent and in_hand >= 2 * (available + 1)
+
+
+@given(st.integers(0, 200), st.booleans(), st.booleans(), st.integers(1, 1024), st.floats(-1, 40))
+def test_frames_gather_for_a_graph_only_while_the_listener_can_wait(available, started, ended, streams, in_hand):
+    frames, wait = frames_to_launch(available, ended, streams, 32), due(0, in_hand, streams, started, ended)
+    assert frames in ((1, 2, 4, 8, 16, 32) if available else (0,)) and (ended or frames <= available)
+    assert 0 <= wait <= (max(0, in_hand) / 3 if started else 0.11) and not (ended and wait > streams / 9000)
 
 
 CLAIMS = st.builds(

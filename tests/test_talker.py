@@ -36,11 +36,13 @@ def requests(stage, family, count=6, longest=50):
     ]
 
 
+@pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("family", ["qwen3-omni", "qwen2.5-omni"])
-def test_late_text_a_full_cache_and_a_resume_change_no_code(dummy, family):
+def test_late_text_a_full_cache_a_resume_and_running_ahead_change_no_code(dummy, family, ahead):
     stage = load_stage(dummy(family), "talker", dtype="float32", prefill_tokens=16)
     alone = [complete([run])[0] for run in requests(stage, family)]
     expected = spoken(alone)
+    stage.runs_ahead = ahead
     del stage._scheduler.free[:-6]  # room for about two of them
     assert spoken(complete(requests(stage, family), random.Random(1))) == expected
     for cut in 1, 3, -2, -1:

@@ -21,7 +21,7 @@ class Claim(NamedTuple):
     weights: int  # bytes on each device
     caches: bool = True  # whether it can use more memory to hold more tokens
     fraction: float | None = None  # of the device, where the user has fixed that
-    room: int = 0  # for activations, where they are far larger than a language model's
+    room: int = 0  # for activations and state that are far larger than those of a language model's few streams
 
     def least(self, total: int) -> int:
         """Its weights, a process's context, and room for activations and graphs."""

@@ -160,8 +160,10 @@ class Writer(Log):
     ) -> None:
         """Stores what is appended, until the end. Each record first waits for `gate`.
 
-        After a record of text or codes, more of them gather for `linger()` seconds, or until the end.
+        After a record of text, more gathers for `linger()` seconds or until the end, but at first for less: whoever
+        speaks it has nothing in hand yet.
         """
+        most = 0.01
         while True:
             if not self._pending and not self.end:
                 self._work.clear()
@@ -178,9 +180,10 @@ class Writer(Log):
             self._progress.set()
             if end:
                 return
-            small = entries[-1].type in ("Text", "Codes") and len(self._pending) < BACKLOG
-            if small and not self.end and (seconds := linger()):
+            small = entries[-1].type == "Text" and len(self._pending) < BACKLOG
+            if small and not self.end and (seconds := min(most, linger())):
                 await self._linger(seconds)
+                most = 4 * seconds
 
     async def _linger(self, seconds: float) -> None:
         self._work.clear()

@@ -22,8 +22,9 @@ def wanted(option: bool | None, place: Placement) -> bool:
 
 
 def sizes_to(most: int) -> list[int]:
-    """Numbers of rows to record, so that at most a third of a large batch is padding."""
-    steps = [1, 2, 4, 8, *(size << shift for shift in range(most.bit_length()) for size in (16, 24))]
+    """Numbers of rows to record. They lie closer from 128 on, where a row of padding costs as much as a real one."""
+    steps = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96]
+    steps += (size << shift for shift in range(most.bit_length()) for size in (128, 160, 192, 224))
     return [*(size for size in steps if size < most), most]
 
 
@@ -31,6 +32,20 @@ def agree(found: Tensor, expected: Tensor) -> bool:
     """Whether an accelerated result is the plain one, but for the rounding of their type."""
     tolerance = 1e-2 if expected.dtype == torch.float32 else 0.1  # cuDNN's float32 has only ten bits
     return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def later(result: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host. The function that it returns waits for that, and for no work that came after."""
+    if not (platform := platforms.of(result.device)).graph:
+        return result.cpu
+    copy, done = result.to("cpu", non_blocking=True), platform.module.Event()
+    done.record()
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return wait
 
 
 class Recorder:
@@ -70,6 +85,7 @@ class Graphs:
 
     def __init__(self, recorder: Recorder, step: Step, blank: Tensors, sizes: Sequence[int]) -> None:
         self.sizes, self._step, self._device = sorted(sizes), step, recorder.device
+        self._pins = bool(platforms.of(self._device).graph)  # a large copy from other memory waits for the device
         self._blank = [row.to(self._device) for row in blank]
         self._buffers = [torch.stack([row] * max(sizes)) for row in self._blank]
         # The largest comes first, so that the others fit in its memory.
@@ -84,7 +100,7 @@ class Graphs:
             return self._step(*(given.to(self._device) for given in inputs))
         size = next(size for size in self.sizes if size >= rows)
         for buffer, given, blank in zip(self._buffers, inputs, self._blank, strict=True):
-            buffer[:rows].copy_(given, non_blocking=True)
+            buffer[:rows].copy_(given.contiguous().pin_memory() if self._pins and given.is_cpu else given, True)
             if rows < size:
                 buffer[rows:size] = blank
         return [result[:rows].clone() for result in self._replays[size]()]

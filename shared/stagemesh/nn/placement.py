@@ -1,11 +1,12 @@
 """Where a stage computes: its device, type, threads and share of the device's memory."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from stagemesh.tensors import list_tensors
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+ROW_BYTES = 2 << 20  # of activations, for each stream in a step
 
 
 class Spread(Options):
@@ -64,6 +66,13 @@ class Placement(NamedTuple):
     def __call__(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, self.dtype)
 
+    def indices(self, values: Sequence[Any]) -> Tensor:
+        """Indexing by a list would make the host wait for all the work that the device has in hand."""
+        return torch.from_numpy(np.array(values, np.int64)).to(self.device, non_blocking=True)
+
+    def rows(self, table: Tensor, ids: Sequence[int]) -> Tensor:
+        return table.index_select(0, self.indices(ids))
+
 
 def find_dtype(device: torch.device, name: str, stored: torch.dtype) -> torch.dtype:
     dtype: torch.dtype = platforms.of(device).dtype(stored) if name == "auto" else getattr(torch, name)
@@ -103,11 +112,12 @@ def weight_bytes(folder: Path, prefixes: tuple[str, ...], dtype: DType) -> int:
 
 
 def claim(
-    context: Context, options: DeviceOptions, folder: Path, prefixes: tuple[str, ...], caches: bool
+    context: Context, options: DeviceOptions, folder: Path, prefixes: tuple[str, ...], caches: bool, room: int = 0
 ) -> memory.Claim | None:
     if (device := options.own_device).type == "cpu":
         return None
-    return memory.Claim(context.name, [device.index or 0], weight_bytes(folder, prefixes, options.dtype), caches)
+    weights, room = weight_bytes(folder, prefixes, options.dtype), room + options.slots * ROW_BYTES
+    return memory.Claim(context.name, [device.index or 0], weights, caches, room=room)
 
 
 def claim_of(context: Context) -> memory.Claim | None:

@@ -14,12 +14,13 @@ from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Task, Usage
 from stagemesh.nn import graphs, placement
 from stagemesh.nn.placement import DeviceOptions
 from stagemesh.stage import Context, Example, Job, Stage
+from stagemesh_codec import pacing
 from stagemesh_codec.causal import Rows
-from stagemesh_codec.pacing import frames_to_decode
 from stagemesh_codec.qwen3_codec import LONGEST, RATE, Qwen3Codec, locate
 from stagemesh_codec.stream import CodeStream
 
-SOON = 0.3  # seconds
+SOON, TICK = 0.3, 0.001  # seconds
+SEAT_BYTES, STEP_BYTES = 4 << 20, 3 << 29  # in bfloat16: a stream's past, and the signals of the largest step
 
 
 class CodecOptions(DeviceOptions):
@@ -32,6 +33,10 @@ class _Stream(CodeStream):
     told: int  # chunks other than sound that other replicas have passed on
     seat: int = -1
     position: int = 0
+    due: float = math.inf  # when its waiting frames must be decoded, where they gather for a graph
+
+
+_Batch = tuple[list[_Stream], int, bool]  # with the frames of each, and whether they need all of the decoder
 
 
 class Code2Wav(Stage):
@@ -42,7 +47,7 @@ class Code2Wav(Stage):
             self._codec = Qwen3Codec(context.model_path(), options)
         self.slots, self._seating = options.slots, self._codec.seating
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
-        self._most_frames = 64 if self._codec.place.is_cpu else 256  # in one step, for which a new stream must wait
+        self._most_frames = 64 if self._codec.place.is_cpu else 512  # in one step, for which a new stream must wait
         self.graphs: dict[int, graphs.Graphs] = {}
         if graphs.wanted(options.graphs, self._codec.place):
             from stagemesh_codec.recorded import record  # only this path needs Triton
@@ -58,7 +63,9 @@ class Code2Wav(Stage):
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
         folder, prefix = locate(context.model_path())
-        return placement.claim(context, context.options(CodecOptions), folder, (prefix,), caches=False)
+        options = context.options(CodecOptions)
+        room = (STEP_BYTES + options.slots * SEAT_BYTES) << (options.dtype == "float32")
+        return placement.claim(context, options, folder, (prefix,), caches=False, room=room)
 
     def example(self) -> Example:
         return Example("chat", [Codes([[0] * self._codec.groups] * (2 * LONGEST - 1))], Params())
@@ -86,7 +93,15 @@ class Code2Wav(Stage):
             else:
                 job.emit(chunk)
         stream.input_ended = chunk is None
+        self._set_due(stream, time.monotonic())
         stream.finish_if_done()
+
+    def _set_due(self, stream: _Stream, now: float) -> None:
+        if len(stream.waiting) >= LONGEST:
+            stream.due = min(stream.due, now)
+        elif stream.waiting:
+            started, count = stream.position > stream.unheard, len(self._streams)
+            stream.due = min(stream.due, pacing.due(now, stream.listener.dry_at, count, started, stream.input_ended))
 
     def _next_piece(self, stream: _Stream, now: float) -> tuple[int, bool]:
         """How many frames to decode now, and whether all of the decoder is needed for them."""
@@ -97,25 +112,41 @@ class Code2Wav(Stage):
             return min(available, unheard), True
         if not unheard and (first := stream.job.params.initial_codec_chunk_frames):
             return min(available, first, LONGEST) * (available >= first or stream.input_ended), True
+        if self.graphs:
+            return pacing.frames_to_launch(available, stream.input_ended, len(self._streams), LONGEST), True
         in_hand = (stream.listener.dry_at - now) * RATE / self._seating.rate
-        frames = frames_to_decode(available, stream.input_ended, -unheard, in_hand, LONGEST)
-        if self.graphs and frames and stream.input_ended:  # a last piece is padded to a graph's size, and to others'
-            frames = 1 << (frames - 1).bit_length()
-        return frames, True
+        return pacing.frames_to_decode(available, stream.input_ended, -unheard, in_hand, LONGEST), True
+
+    def _soonest(self, ready: dict[_Stream, tuple[int, bool]], now: float) -> _Batch:
+        streams = sorted(ready, key=lambda stream: stream.listener.dry_at)
+        frames, whole = ready[streams[0]]
+        most = min(self._most_frames, 1 << max(4, int(SOON / self._cost).bit_length() - 1))
+        if any(one.listener.dry_at < min(streams[0].listener.dry_at, now + SOON) for one in self._streams.values()):
+            most //= 4  # a stream whose next frames have not come yet will need them at once
+        alike = [stream for stream in streams if ready[stream] == (frames, whole)]
+        return alike[: max(1, most // frames)], min(frames, most), whole
+
+    def _gathered(self, ready: dict[_Stream, tuple[int, bool]], now: float) -> _Batch:
+        """Each launch takes the device from the talker, so there is none until a stream is due. Others then join it."""
+        streams = sorted(ready, key=lambda stream: stream.due)
+        frames, whole = ready[streams[0]]
+        if (early := streams[0].due - now) > TICK / 2:
+            time.sleep(min(early, max(TICK, pacing.patience(len(self._streams)) / 4)))
+            return [], frames, whole
+        alike = [stream for stream in streams if ready[stream] == (frames, whole)]
+        del alike[self.graphs[frames].sizes[-1] if frames in self.graphs else self._most_frames // frames :]
+        filled = 1 << len(alike).bit_length() >> 1  # a graph's size
+        return alike[:filled] if all(stream.due > now for stream in alike[filled:]) else alike, frames, whole
 
     @torch.inference_mode()
     def step(self) -> bool:
         now = time.monotonic()
-        ready = [(stream, piece) for stream in self._streams.values() if (piece := self._next_piece(stream, now))[0]]
+        ready = {stream: piece for stream in self._streams.values() if (piece := self._next_piece(stream, now))[0]}
         if not ready:
             return False
-        ready.sort(key=lambda pair: pair[0].listener.dry_at)
-        first, (frames, whole) = ready[0]
-        most = min(self._most_frames, 1 << max(4, int(SOON / self._cost).bit_length() - 1))
-        if any(other.listener.dry_at < min(first.listener.dry_at, now + SOON) for other in self._streams.values()):
-            most //= 4  # a stream whose next frames have not come yet will need them at once
-        batch = [stream for stream, piece in ready if piece == (frames, whole)][: max(1, most // frames)]
-        frames = min(frames, most)
+        batch, frames, whole = self._gathered(ready, now) if self.graphs else self._soonest(ready, now)
+        if not batch:
+            return True
         for stream in batch:
             if stream.seat < 0:
                 stream.seat = self._free.pop()
@@ -130,6 +161,9 @@ class Code2Wav(Stage):
                 stream.play(samples[0 if stream.position else self._seating.blank : end], RATE)
             stream.position += frames
             del stream.waiting[:frames]
+            if not stream.input_ended:
+                stream.due = math.inf
+                self._set_due(stream, now)
             stream.finish_if_done()
         return True
 

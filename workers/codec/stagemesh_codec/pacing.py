@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MARGIN = 4  # a chunk is expected to take at most a quarter of the listener's buffer to decode
+CROWD, ALIKE = 8, 8  # with more streams than the first, a piece has at most that many frames
 
 
 @dataclass
@@ -33,3 +34,21 @@ def frames_to_decode(available: int, ended: bool, sent: int, in_hand: float, lon
         return min(most, available)
     frames = 1 << available.bit_length() >> 1
     return 0 if 2 * frames <= in_hand / 2 else frames
+
+
+def patience(streams: int) -> float:
+    """On an accelerator a launch costs as much as fifty frames, so a stream's first and last pieces wait for others."""
+    return 1e-4 * streams
+
+
+def due(now: float, dry_at: float, streams: int, started: bool, ended: bool) -> float:
+    """Until when frames may gather for one launch: for a third of what their listener has in hand."""
+    wait = max(0, dry_at - now) / 3 if started else patience(streams)
+    return now + (min(wait, patience(streams)) if ended else wait)
+
+
+def frames_to_launch(available: int, ended: bool, streams: int, longest: int) -> int:
+    """A power of two, as graphs have. A last piece is padded to that, and a crowd's pieces are mostly of one size."""
+    if streams > CROWD:
+        return ALIKE if ended and available else min(ALIKE, 1 << available.bit_length() >> 1)
+    return min(longest, 1 << (available - 1).bit_length() if ended and available else 1 << available.bit_length() >> 1)

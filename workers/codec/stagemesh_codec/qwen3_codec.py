@@ -51,7 +51,8 @@ class Qwen3Codec:
         self.omni, everything = prefix == "code2wav", Weights.open(folder, options.own_device)
         config = read_json(folder / "config.json")[f"{prefix}_config"]
         weights, self.groups = everything / prefix, config["num_quantizers"]
-        self.place = place = Placement.choose(options.own_device, options.dtype, weights["decoder.0.conv.bias"].dtype)
+        # Qwen3-TTS stores it in float32, and its reference runs it in the talker's bfloat16.
+        self.place = place = Placement.choose(options.own_device, options.dtype, torch.bfloat16)
         self.seating = seating = Seating(options.slots + 1, place)  # the last is for rows that pad a batch
 
         transformer = WindowedTransformer(weights / "pre_transformer", config, LONGEST, seating)

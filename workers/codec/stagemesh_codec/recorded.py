@@ -9,6 +9,7 @@ from stagemesh import platforms
 from stagemesh.nn import graphs
 from stagemesh.nn.kernels import FUSED
 from stagemesh_codec.causal import Rows
+from stagemesh_codec.pacing import ALIKE, CROWD
 from stagemesh_codec.qwen3_codec import LONGEST, Qwen3Codec
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def record(codec: Qwen3Codec, most_frames: int) -> dict[int, graphs.Graphs]:
 
     codec.seating.clear(spare)
     for frames in (LONGEST >> shift for shift in range(LONGEST.bit_length())):
-        most = max(1, min(spare, most_frames // frames))
+        most = max(1, min(spare, most_frames // frames, CROWD if frames > ALIKE else 64))
         codes = torch.randint(256, (2, frames, codec.groups), generator=generator).to(device)
         sizes = [*(1 << shift for shift in range((most - 1).bit_length())), most]
         recorded[frames] = graphs.Graphs(recorder, step, (codes[0], torch.tensor(spare), torch.tensor(0)), sizes)

@@ -13,6 +13,7 @@ from stagemesh.errors import RequestError, SetupError
 from stagemesh.nn.linear import pack_linears
 from stagemesh.nn.placement import DeviceOptions, Placement, thread_sharer
 from stagemesh.stage import Context
+from stagemesh_diffusion import zimage
 from stagemesh_diffusion.source import Folder
 
 _QUANTISERS = {
@@ -53,6 +54,8 @@ def claim(context: Context, options: ModelOptions, parts: Sequence[str], gigabyt
 
 def tune(model: Any, options: ModelOptions, place: Placement) -> Any:
     quantize = options.quantize if isinstance(options, LinearOptions) else None
+    if options.compile and type(model).__name__ == "ZImageTransformer2DModel" and model.config.qk_norm:
+        zimage.make_real(model)
     if isinstance(options, LinearOptions) and options.attention:
         _set_attention(model, options.attention)
     _fuse_norms(model)

@@ -52,7 +52,7 @@ class Qwen3TtsTalker(TalkerStage):
         talker = qwen3_talker(
             weights / "talker", self._codec, options, self._words[config["tts_pad_token_id"]], defaults
         )
-        talker.least_frames = 2
+        self._words, talker.least_frames = self._words.to(talker.place.device), 2
         self._cloner, extra = None, ["instructions"] if config["tts_model_size"] != "0b6" else []
         if self._type == "Base":
             from stagemesh_llm.qwen.cloning import Cloner  # its imports take seconds
@@ -128,15 +128,15 @@ class Qwen3TtsTalker(TalkerStage):
         pad, start, end = (config[f"tts_{name}_token_id"] for name in ("pad", "bos", "eos"))
         voices = self.description.voices
         speaker = (params.voice or voices[0]) if voices else None
-        voice: list[Tensor] = [talker.table[[codec["spk_id"][speaker]]]] if speaker else []
-        words, heard = self._encode(text), [talker.table[[codec["codec_bos_id"]]]]
+        voice: list[Tensor] = [talker.table[codec["spk_id"][speaker], None]] if speaker else []
+        words, heard = self._encode(text), [talker.table[codec["codec_bos_id"], None]]
         script.tokens = len(words)
         if clone:
             vector, frames = clone.result()
             voice = [talker.place(vector)[None]]
             if frames:  # the speech continues the recording
                 words = self._encode(params.ref_text or "") + words
-                heard.append(talker.embed(frames))
+                heard.append(talker.embed(talker.place.indices(frames)))
                 script.opening = Codes(frames, silent=True)
         words.append(end)
 
@@ -149,14 +149,14 @@ class Qwen3TtsTalker(TalkerStage):
             ]
             ids += self._encode("\n")
         ids += [config["im_start_token_id"], *self._encode("assistant\n")]
-        blank = talker.table[[codec["codec_pad_id"]]]
-        track = [talker.table[self._language(params.language, speaker)], *voice, blank]
+        blank = talker.table[codec["codec_pad_id"], None]
+        track = [talker.place.rows(talker.table, self._language(params.language, speaker)), *voice, blank]
         ids += [pad] * (sum(map(len, track)) - 1) + [start]
         if not self._cloner if params.non_streaming_mode is None else params.non_streaming_mode:
             ids, track, words = ids + words, [*track, blank.expand(len(words), -1)], []
         count = sum(map(len, heard))
         ids += (words + [pad] * count)[:count]
         sound = torch.cat(track + heard)
-        script.prompt = talker.project(self._words[ids])
+        script.prompt = talker.project(talker.place.rows(self._words, ids))
         script.prompt[-len(sound) :] += sound
-        script.text = list(self._words[words[count:]])
+        script.text = list(talker.place.rows(self._words, words[count:]))

@@ -1,9 +1,11 @@
 """One step of a talker: the decoder, the first code, and the code predictor, for every stream at once.
 
 With `graphs`, one graph replays the decoder and another all the rest, and the host waits only for the frames.
+Each stream's last frame stays on the device, so the next step can be under way before the host has seen it.
 """
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, compress
 from typing import Any
@@ -13,7 +15,6 @@ import torch
 from torch import Tensor
 
 from stagemesh.nn import graphs
-from stagemesh.nn.decoder import PLAIN, Ops
 from stagemesh.nn.rotary import Rotary
 from stagemesh_llm.native.attention import Cache
 from stagemesh_llm.native.scheduler import PAGE, Slot, Span
@@ -35,6 +36,7 @@ class Stream(Slot):
     rest: Rule
     penalty: float
     frames: list[list[int]]
+    begun: int = 0  # frames, with any that the device is still making
 
 
 class Frames:
@@ -50,6 +52,7 @@ class Frames:
         self._banned = (torch.arange(vocabulary, device=self._device) >= talker.codes) * (1 - self._is_end) * NEVER
         # The last seat is for the rows that pad a batch.
         self._seen = torch.zeros(slots + 1, vocabulary, dtype=torch.bool, device=self._device)
+        self._last = torch.zeros(slots + 1, talker.groups, dtype=torch.int64, device=self._device)
         self.graphs: graphs.Graphs | None = None
         if recorded:
             self.stepper.record(recorder := graphs.Recorder(self._device), slots, talker.table)
@@ -59,31 +62,43 @@ class Frames:
         self._seen[stream.seat].zero_()
         if earlier := self._talker.penalised + [frame[0] for frame in stream.frames]:
             self._seen[stream.seat, earlier] = True
+        if stream.frames:
+            self._last[stream.seat] = self._talker.place.indices(stream.frames[-1])
 
-    def __call__(self, spans: list[Span[Any]], x: Tensor, positions: Tensor, speaking: list[bool]) -> list[list[int]]:
-        """Runs the spans' inputs `x` at `positions` [tokens, 3]. Returns a frame for each span that is `speaking`."""
+    def embed(self, frames: Sequence[tuple[Stream, int]]) -> Tensor:
+        """Of streams' frames, by their number."""
+        place = self._talker.place
+        codes = place.rows(self._last, [stream.seat for stream, _ in frames])
+        if earlier := {row: stream.frames[k] for row, (stream, k) in enumerate(frames) if k < stream.begun - 1}:
+            codes.index_copy_(0, place.indices([*earlier]), place.indices([*earlier.values()]))
+        return self._talker.embed(codes)
+
+    def __call__(
+        self, spans: list[Span[Any]], x: Tensor, positions: Tensor, speaking: list[bool]
+    ) -> Callable[[], Tensor]:
+        """Runs the spans' inputs `x` at `positions` [tokens, 3]. The result gives the `speaking` ones' frames."""
         (hidden,) = self.stepper(spans, x, positions)
         rows = [end - 1 for end in compress(accumulate(span.end - span.start for span in spans), speaking)]
         if not (streams := [span.slot for span in compress(spans, speaking)]):
-            return []
+            return lambda: torch.empty(0)
         settings = self._settings(streams)  # an accelerator is at work meanwhile
-        hidden = hidden[rows] if len(rows) < len(x) else hidden
+        hidden = self._talker.place.rows(hidden, rows) if len(rows) < len(x) else hidden
         if self.graphs:
-            return self.graphs(hidden, *settings)[0].tolist()
+            return graphs.later(self.graphs(hidden, *settings)[0])
         numbers, indices = (part.to(self._device) for part in settings)
         first = Chooser(numbers[:, :3], max(stream.first.top_k for stream in streams), self._noise)
         rest = Chooser(numbers[:, 3:6], max(stream.rest.top_k for stream in streams), self._noise)
-        return self._choose(hidden, numbers, indices, first, rest).tolist()
+        return self._choose(hidden, numbers, indices, first, rest).cpu
 
     def _settings(self, streams: list[Stream]) -> tuple[Tensor, Tensor]:
         least = self._talker.least_frames
-        numbers = [(*s.first, *s.rest, s.penalty, NEVER * (len(s.frames) < least)) for s in streams]
-        offsets = noise_offsets([s.seed for s in streams], [len(s.frames) for s in streams], self._talker.groups)
+        numbers = [(*s.first, *s.rest, s.penalty, NEVER * (s.begun < least)) for s in streams]
+        offsets = noise_offsets([s.seed for s in streams], [s.begun for s in streams], self._talker.groups)
         seats = torch.tensor([stream.seat for stream in streams])
         return torch.from_numpy(np.array(numbers, np.float32)), torch.cat([seats[:, None], offsets], 1)
 
     def _choose(
-        self, hidden: Tensor, numbers: Tensor, indices: Tensor, first: Choose, rest: Choose, ops: Ops = PLAIN
+        self, hidden: Tensor, numbers: Tensor, indices: Tensor, first: Choose, rest: Choose, fused: bool = False
     ) -> Tensor:
         penalty, end_bias, seats = numbers[:, 6:7], numbers[:, 7:], indices[:, 0]
         logits, seen = self._talker.head(hidden).float(), self._seen.index_select(0, seats)
@@ -91,17 +106,17 @@ class Frames:
         codes = first(logits.add_(self._banned).addcmul_(end_bias, self._is_end), indices[:, 1:2])
         self._seen.index_copy_(0, seats, seen.scatter_(1, codes, True))
         if predictor := self._talker.predictor:
-            codes = predictor(hidden, codes, rest, indices[:, 2:], ops)
+            codes = predictor(hidden, codes, rest, indices[:, 2:], fused)
+        self._last.index_copy_(0, seats, codes)
         return codes.masked_fill_(logits[:, :1].isnan(), OVERFLOW)
 
     def _record(self, recorder: graphs.Recorder, slots: int) -> None:
         """Records a graph for each size of batch, and keeps them only if each agrees with the plain step."""
-        from stagemesh.nn.kernels import FUSED
         from stagemesh_llm.talker.fused import FusedChooser
 
         def step(hidden: Tensor, numbers: Tensor, indices: Tensor) -> graphs.Tensors:
             first, rest = (FusedChooser(rules, self._noise) for rules in (numbers[:, :3], numbers[:, 3:6]))
-            return (self._choose(hidden, numbers, indices, first, rest, FUSED),)
+            return (self._choose(hidden, numbers, indices, first, rest, fused=True),)
 
         greedy, generator = Rule(1, 1, 2), torch.Generator().manual_seed(0)
         hidden = self._talker.place(torch.randn(slots, self._talker.table.shape[1], generator=generator))

@@ -1,10 +1,14 @@
-"""`Chooser` as one Triton kernel. In place of a sort, it finds the least weight that top-k and top-p keep."""
+"""The Triton kernels that only a talker needs: its sampler, and the code predictor's attention."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stagemesh.nn.kernels import overlaps, take_turn
+from stagemesh.nn.decoder import Norm
+from stagemesh.nn.kernels import Fused, overlaps, take_turn
+from stagemesh.nn.rotary import Turns
+
+WARPS = 2
 
 
 @triton.jit
@@ -22,6 +26,7 @@ def choose(
     out: tl.tensor, logits: tl.tensor, rules: tl.tensor, offsets: tl.tensor, noise: tl.tensor, stride: int,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr,
 ) -> None:  # fmt: skip
+    """In place of a sort, it finds the least weight that top-k and top-p keep."""
     take_turn(launch_pdl)
     row, codes = tl.program_id(0), tl.arange(0, BLOCK)
     sharpness, top_k, top_p = tl.load(rules + 3 * row), tl.load(rules + 3 * row + 1), tl.load(rules + 3 * row + 2)
@@ -46,4 +51,69 @@ class FusedChooser:
         given = logits.contiguous(), self._rules, offsets, self._noise, offsets.stride(0)
         block, warps = triton.next_power_of_2(size), 4 if size <= 4096 else 16
         choose[(rows,)](out, *given, size, block, launch_pdl=overlaps(out.device), num_warps=warps)
+        return out
+
+
+@triton.jit
+def _turned(
+    token: tl.tensor, head: tl.tensor, gains: tl.tensor, cos: tl.tensor, sin: tl.tensor, eps: float, DIM: tl.constexpr
+) -> tl.tensor:
+    own, other = head * DIM + tl.arange(0, DIM)[None, :], head * DIM + (tl.arange(0, DIM)[None, :] + DIM // 2) % DIM
+    given, rolled = tl.load(token + own).to(tl.float32), tl.load(token + other).to(tl.float32)
+    shrink = tl.rsqrt(tl.sum(given * given, 1) / DIM + eps)[:, None]
+    return (given * tl.load(gains + own) * cos + rolled * tl.load(gains + other) * sin) * shrink
+
+
+@triton.jit(do_not_specialize=["seen"])
+def frame_attention(
+    out: tl.tensor, qkv: tl.tensor, cache: tl.tensor, gains: tl.tensor, cosines: tl.tensor, sines: tl.tensor,
+    eps: float, seen: int, TOKENS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PLACES: tl.constexpr,
+    DIM: tl.constexpr, launch_pdl: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program for each row and key head. A frame has so few codes that all their keys fit in its registers."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    places, dims = tl.arange(0, PLACES)[:, None], tl.arange(0, DIM)[None, :]
+    past = cache + ((row * KV_HEADS + head) * 2 * PLACES + places) * DIM + dims
+    keys, values = tl.load(past, places < seen, 0), tl.load(past + PLACES * DIM, places < seen, 0)
+    take_turn(launch_pdl)  # those were stored a whole pass ago
+    for index in tl.static_range(TOKENS):
+        token, place = qkv + (row * TOKENS + index) * KV_HEADS * (GROUP + 2) * DIM, seen + index
+        cos, sin = tl.load(cosines + place * DIM + dims), tl.load(sines + place * DIM + dims)
+        key = _turned(token, KV_HEADS * GROUP + head, gains, cos, sin, eps, DIM).to(keys.dtype)
+        keys = tl.where(places == place, key, keys)
+        values = tl.where(places == place, tl.load(token + (KV_HEADS * (GROUP + 1) + head) * DIM + dims), values)
+        for member in tl.static_range(GROUP):
+            query = _turned(token, head * GROUP + member, gains, cos, sin, eps, DIM)
+            scores = tl.where(places <= place, tl.sum(keys * query, 1)[:, None] * DIM**-0.5, -float("inf"))
+            weights = tl.exp(scores - tl.max(scores, 0)[None, :])
+            heard = tl.sum(weights * values, 0)[None, :] / tl.sum(weights, 0)[None, :]
+            at = (((row * TOKENS + index) * KV_HEADS + head) * GROUP + member) * DIM + dims
+            tl.store(out + at, heard.to(out.dtype.element_ty))
+    new = (places >= seen) & (places < seen + TOKENS)
+    tl.store(past, keys, new)
+    tl.store(past + PLACES * DIM, values, new)
+
+
+class FramePass(Fused):
+    """One pass of the code predictor, after `seen` tokens. Its attention also does the work of `turn`.
+
+    `cache` is [layers, rows, key heads, keys and values, places, dim], and `turns` has a row for each place.
+    """
+
+    def __init__(self, cache: Tensor, seen: int, turns: Turns) -> None:
+        self._cache, self._seen, self._turns = cache, seen, turns
+
+    def turn(self, qk: Tensor, norm: Norm | None, turns: Turns) -> Tensor:
+        assert norm
+        self._norm = norm
+        return qk
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The three are parts of one product, which begins where `query` does."""
+        (tokens, heads, _), (_, rows, kv_heads, _, places, dim) = query.shape, self._cache.shape
+        out = query.new_empty(tokens, heads * dim)
+        frame_attention[rows, kv_heads](
+            out, query, self._cache[layer], self._norm.weight, *self._turns, self._norm.eps, self._seen,
+            tokens // rows, kv_heads, heads // kv_heads, places, dim, launch_pdl=overlaps(out.device), num_warps=WARPS,
+        )  # fmt: skip
         return out

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -45,12 +43,10 @@ class Talker:
     def groups(self) -> int:
         return len(self.predictor.offsets) if self.predictor else 1
 
-    def embed(self, frames: list[list[int]]) -> Tensor:
-        codes = torch.from_numpy(np.array(frames))  # a third of `torch.tensor`'s time
-        if self.predictor:
-            codes += torch.tensor(self.predictor.offsets)
-        table = self.predictor.table if self.predictor else self.table
-        return F.embedding(codes.to(self.place.device), table).sum(1)
+    def embed(self, frames: Tensor) -> Tensor:
+        if not self.predictor:
+            return F.embedding(frames[:, 0], self.table)
+        return F.embedding(frames + self.predictor.offsets, self.predictor.table).sum(1)
 
 
 @dataclass(eq=False)

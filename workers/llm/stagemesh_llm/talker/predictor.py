@@ -21,20 +21,21 @@ class Predictor:
         later = range(config["num_code_groups"] - 1)
         self.vocabulary: int = config["vocab_size"]
         self.table = torch.cat([first_table, *(place(weights[f"model.codec_embedding.{i}.weight"]) for i in later)])
-        self.offsets = [0, *(len(first_table) + i * self.vocabulary for i in later)]
+        starts = [len(first_table) + i * self.vocabulary for i in later]
+        self.offsets = place.indices([0, *starts])
         self._decoder = Decoder(weights / "model", config, place, HEAD_NORMS)
         self._heads = [stored(weights, place, f"lm_head.{i}") for i in later]
         self._narrow: Linear = lambda x: x
         if first_table.shape[1] != config["hidden_size"]:
             self._narrow = stored(weights, place, "small_to_mtp_projection", biased=True)
-        self._tables = self._narrow(self.table).tensor_split(self.offsets[1:])
+        self._tables = self._narrow(self.table).tensor_split(starts)
         positions = torch.arange(len(self.offsets), device=place.device)
         self._cos, self._sin = Rotary.of(config, self._decoder.shape.head_dim, place)(positions)
 
-    def __call__(self, hidden: Tensor, first: Tensor, choose: Choose, offsets: Tensor, ops: Ops = PLAIN) -> Tensor:
+    def __call__(self, hidden: Tensor, first: Tensor, choose: Choose, offsets: Tensor, fused: bool) -> Tensor:
         """From the talker's states [rows, hidden] and its codes [rows, 1] to frames [rows, groups]."""
-        codes, passes = [first], self._plain_passes(hidden) if ops is PLAIN else self._fixed_passes(hidden)
-        for group, (offset, attend) in enumerate(zip(offsets.split(1, 1), passes, strict=True)):
+        codes, passes = [first], self._fused_passes(hidden) if fused else self._plain_passes(hidden)
+        for group, (offset, (attend, ops)) in enumerate(zip(offsets.split(1, 1), passes, strict=True)):
             x, head = self._tables[group].index_select(0, codes[-1].view(-1)), self._heads[group]
             if group:
                 logits = self._decoder(x, (self._cos[group + 1], self._sin[group + 1]), attend, ops, head=head)
@@ -45,7 +46,7 @@ class Predictor:
             codes.append(choose(logits, offset))
         return torch.cat(codes, 1)
 
-    def _plain_passes(self, hidden: Tensor) -> list[Attend]:
+    def _plain_passes(self, hidden: Tensor) -> list[tuple[Attend, Ops]]:
         rows, (layers, _, kv_heads, dim) = len(hidden), self._decoder.shape
         cache = hidden.new_empty(layers, 2, len(self.offsets), rows, kv_heads, dim)
         kept = [(keys, values, keys.permute(1, 2, 0, 3), values.permute(1, 2, 0, 3)) for keys, values in cache]
@@ -63,18 +64,13 @@ class Predictor:
             heard = F.scaled_dot_product_attention(grouped, all_keys.narrow(2, 0, seen), all_values.narrow(2, 0, seen))
             return heard.reshape(rows, -1)
 
-        return [attend_two, *(partial(attend, seen) for seen in range(3, len(self.offsets) + 1))]
+        later = (partial(attend, seen) for seen in range(3, len(self.offsets) + 1))
+        return [(attend_two, PLAIN), *((one, PLAIN) for one in later)]
 
-    def _fixed_passes(self, hidden: Tensor) -> list[Attend]:
-        """Each row has one page of its own."""
-        from stagemesh_llm.native.fixed import FixedBatch
+    def _fused_passes(self, hidden: Tensor) -> list[tuple[Attend, Ops]]:
+        from stagemesh_llm.talker.fused import FramePass
 
-        rows, (layers, _, kv_heads, dim), groups = len(hidden), self._decoder.shape, len(self.offsets)
-        page = max(16, 1 << (groups - 1).bit_length())
-        keys, values = hidden.new_empty(2, layers, rows, kv_heads, dim, page)
-        table, positions = (torch.arange(size, dtype=torch.int32, device=hidden.device) for size in (rows, groups))
-        parts = torch.broadcast_tensors(table, (positions * (positions > 1))[:, None], positions[:, None])
-        where = torch.stack(parts, 2)
-        return [
-            FixedBatch(keys, values, table, one).attend for one in (where[:2].transpose(0, 1).flatten(0, 1), *where[2:])
-        ]
+        (layers, _, kv_heads, dim), groups = self._decoder.shape, len(self.offsets)
+        cache = hidden.new_empty(layers, len(hidden), kv_heads, 2, 1 << (groups - 1).bit_length(), dim)
+        passes = [FramePass(cache, seen, (self._cos, self._sin)) for seen in (0, *range(2, groups))]
+        return [(one.attend, one) for one in passes]

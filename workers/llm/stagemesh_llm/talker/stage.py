@@ -3,6 +3,7 @@
 import math
 import time
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -27,7 +28,7 @@ from stagemesh_llm.talker.sampling import Rule
 
 # The bound on speech. People say about three tokens a second, and about two when they are digits.
 LEAST_SECONDS, SECONDS_PER_TOKEN = 4, 0.8
-CROWD, BUNDLE = 16, 8  # with more streams than the first, a chunk holds up to that many frames
+CROWD, BUNDLE = 4, 8  # with more streams than the first, a chunk holds up to that many frames
 
 
 class TalkerOptions(DeviceOptions):
@@ -70,6 +71,7 @@ class TalkerStage(Stage):
             self.talker = talker = self.load(path, Weights.open(path, options.own_device), options)
             size = cache_size(talker.decoder.shape, talker.place, options.slots, options.cache_mb, budget)
             self.frames = Frames(talker, options.slots, size, graphs.wanted(options.graphs, talker.place))
+            self._filler = talker.project(talker.filler[None])
         own = *self.description.parameters, "min_tokens", "stop_token_ids"
         self.description = msgspec.structs.replace(self.description, parameters=own)
         self.slots, self._defaults = options.slots, options.defaults.given()
@@ -81,6 +83,8 @@ class TalkerStage(Stage):
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
         self._free = list(reversed(range(self.slots)))
         self._speeches: dict[Job, _Speech] = {}
+        self.runs_ahead = bool(self.frames.graphs)  # a step is begun before the last one's frames are read
+        self._under_way: list[tuple[list[_Speech], Callable[[], Tensor]]] = []
 
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
@@ -112,7 +116,7 @@ class TalkerStage(Stage):
         most = values["max_new_tokens"] - bool(talker.predictor)
         self._speeches[job] = _Speech(
             0, job=job, seat=-1, seed=job.seed, first=first, rest=rest, penalty=values["repetition_penalty"],
-            frames=frames, most_frames=most,
+            frames=frames, begun=len(frames), most_frames=most,
         )  # fmt: skip
 
     def drop(self, job: Job) -> None:
@@ -137,6 +141,8 @@ class TalkerStage(Stage):
             if not speech.started:
                 self._start(speech, len(speech.script.prompt))
             self._advance(speech)
+            if len(speech.frames) >= speech.most_frames or any(isinstance(c, Usage) for c in job.history[-1:]):
+                self._finish(speech)
         elif speech.input_ended:
             job.finish()
 
@@ -159,11 +165,9 @@ class TalkerStage(Stage):
         self._scheduler.add(speech)
 
     def _advance(self, speech: _Speech) -> None:
-        """Lets the scheduler have each frame whose text has come, or ends the speech at its limit."""
-        count, script = len(speech.frames), speech.script
-        speech.length = speech.prompt_length + (count if speech.input_ended else min(count, len(script.text)))
-        if count >= speech.most_frames or any(isinstance(c, Usage) for c in speech.job.history[-1:]):
-            self._finish(speech)
+        """Lets the scheduler have each frame whose text has come, up to the speech's limit."""
+        count = min(speech.begun, speech.most_frames - 1)
+        speech.length = speech.prompt_length + (count if speech.input_ended else min(count, len(speech.script.text)))
 
     def _send(self, speech: _Speech, soon: bool = False) -> None:
         """With `soon`, frames gather for as long as they are under a quarter of what the listener has in hand."""
@@ -188,17 +192,22 @@ class TalkerStage(Stage):
         x = self.talker.table[:0]
         positions = torch.tensor([s.prompt_length + k + s.shift for s, k in later])[:, None].expand(-1, 3)
         if later:
-            text = [s.script.text[k] if k < len(s.script.text) else self.talker.filler for s, k in later]
-            x = self.talker.embed([s.frames[k] for s, k in later]).add_(self.talker.project(torch.stack(text)))
+            text = self._filler.expand(len(later), -1)
+            if words := {row: s.script.text[k] for row, (s, k) in enumerate(later) if k < len(s.script.text)}:
+                rows = self.talker.project(torch.stack([*words.values()]))
+                text = text.index_copy(0, self.talker.place.indices([*words]), rows)
+            x = self.frames.embed(later).add_(text)
         if len(later) == sum(end - start for _, start, end in spans):
             return x, positions
-        xs, places, row = [], [], 0
-        for speech, start, end in spans:
+        # Most spans are one frame, and come first.
+        row = first = next(i for i, (s, start, end) in enumerate(spans) if start < s.prompt_length or end > start + 1)
+        xs, places = [x[:row]], [positions[:row]]
+        for speech, start, end in spans[first:]:
             assert speech.script.prompt is not None
             prompt = speech.script.prompt[start:end]
-            rows = slice(row, row := row + end - start - len(prompt))
-            xs += [prompt, x[rows]]
-            places += [speech.positions[start:end], positions[rows]]
+            own = slice(row, row := row + end - start - len(prompt))
+            xs += [prompt, x[own]]
+            places += [speech.positions[start:end], positions[own]]
         return torch.cat(xs), torch.cat(places)
 
     @torch.inference_mode()
@@ -209,19 +218,35 @@ class TalkerStage(Stage):
                 speech.seat = self._free.pop()
                 self.frames.seat(speech)
         self.frames.cache.clear(fresh)
-        if not spans:
-            return False
+        if spans:
+            self._begin(spans)
+        if len(self._under_way) > (self.runs_ahead and bool(spans)):
+            self._collect(*self._under_way.pop(0))
+            return True
+        return bool(spans)
+
+    def _begin(self, spans: list[Span[_Speech]]) -> None:
         # The codec may start at any moment, and a pool that loses a core in mid-step crawls.
         self._share_cores(spare=any(speech.frames for speech, _, _ in spans))
-        speaking = [end == speech.prompt_length + len(speech.frames) for speech, _, end in spans]
-        frames = self.frames(spans, *self._inputs(spans), speaking)
-        for (speech, _, _), frame in zip(compress(spans, speaking), frames, strict=True):
+        speaking = [end == speech.prompt_length + speech.begun for speech, _, end in spans]
+        speakers = [speech for speech, _, _ in compress(spans, speaking)]
+        self._under_way.append((speakers, self.frames(spans, *self._inputs(spans), speaking)))
+        for speech in speakers:
+            speech.begun += 1
+            self._advance(speech)
+
+    def _collect(self, speakers: list[_Speech], frames: Callable[[], Tensor]) -> None:
+        for speech, frame in zip(speakers, frames().tolist(), strict=True):
+            if speech.job.ended:
+                continue
             if frame[0] == OVERFLOW:
                 speech.job.fail(RequestError("The model overflowed on this input, and gave NaN.", status=500))
             elif frame[0] in self.talker.ends:
                 self._finish(speech)
             else:
                 speech.frames.append(frame)
-                self._advance(speech)
-                self._send(speech, soon=len(spans) > CROWD and speech.length > speech.computed)
-        return True
+                if len(speech.frames) >= speech.most_frames:
+                    self._finish(speech)
+                else:
+                    goes_on = speech.begun > len(speech.frames) or speech.length > speech.computed
+                    self._send(speech, soon=len(speakers) > CROWD and goes_on)
