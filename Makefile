@@ -6,7 +6,7 @@ UV := .tools/bin/uv
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CONTAINERS := .tools/containers
-SLOW := slow and not variant
+SLOW := slow and not thorough
 export PATH := $(CURDIR)/.tools/deploy/bin:$(PATH):/usr/sbin
 
 .PHONY: run test test-all quick chaos containers gpu lint lock nats deploy-tools browser

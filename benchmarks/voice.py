@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 from openai import OpenAI
-from piper import PiperVoice
+from piper_tts import PiperVoice
 
 from common import serve, show, timed
 from stagemesh import targets

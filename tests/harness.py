@@ -199,8 +199,8 @@ class Gateway:
         )
 
 
-def variant(*values):
-    return pytest.param(*values, marks=pytest.mark.variant)
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def _forked_main(arguments, env, folder):

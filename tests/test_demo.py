@@ -162,6 +162,7 @@ class TestDemo:
         assert likeness("good morning", hear(demo, audio_file(samples)).text) == 1
 
 
+@pytest.mark.thorough
 def test_more_replicas_and_their_deaths_change_nothing(cluster, elsewhere):
     stages = ["asr", "llm", "acoustic", "vocoder"]
     cluster.broker()

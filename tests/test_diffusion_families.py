@@ -8,6 +8,7 @@ import aiohttp
 import numpy as np
 import pytest
 
+from harness import thorough
 from in_process import Run, complete, load_stage, with_saves
 from painting import photo
 from stagemesh.messages import Brief
@@ -34,6 +35,7 @@ TASKS = {
     ("helios", "Distilled"): "image, two chunks",
     ("stable-audio", None): "guidance, part",
 }
+SECOND = "Edit-Plus", "2-klein-base", "T2V-A14B", "Mid", "Distilled"
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,7 @@ def served_by(gateway, model, requests):
     return asyncio.run(collect())
 
 
-@pytest.mark.parametrize(("family", "variant"), TASKS)
+@pytest.mark.parametrize(("family", "variant"), [thorough(*key) if key[1] in SECOND else key for key in TASKS])
 def test_each_task_equals_plain_diffusers(shared_cluster, gateway, dummy, family, variant):
     from stagemesh_diffusion.checks import Comparison
 

@@ -141,7 +141,11 @@ def test_any_other_pipeline_is_served_whole(shared_cluster, gateway):
 def sound(data):
     with av.open(io.BytesIO(data)) as file:
         stream = file.streams.audio[0]
-        return stream.rate, stream.channels, round(sum(f.samples for f in file.decode(stream)) / stream.rate, 1)
+        return (
+            stream.cctx.rate,
+            stream.cctx.channels,
+            round(sum(f.samples for f in file.decode(stream)) / stream.cctx.rate, 1),
+        )
 
 
 def test_whole_pipelines_of_video_and_sound(shared_cluster, gateway, dummy):

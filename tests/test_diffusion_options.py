@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from harness import alive, until, variant
+from harness import alive, thorough, until
 from in_process import Run, complete, load_stage
 from painting import frames, pixels, plain, same_picture, write_lora
 from stagemesh.dummy import write
@@ -218,11 +218,11 @@ def test_a_lora_for_another_model_is_refused(dummy, tmp_path):
     ("family", "option"),
     [
         ("z-image", "context_parallel"),
-        variant("qwen-image", "context_parallel"),
+        thorough("qwen-image", "context_parallel"),
         ("wan2.2", "context_parallel"),
         ("flux", "guidance_parallel"),
-        variant("flux", "context_parallel"),
-        variant("helios", "context_parallel"),
+        thorough("flux", "context_parallel"),
+        thorough("helios", "context_parallel"),
     ],
 )
 def test_two_processes_equal_one(shared_cluster, gateway, dummy, family, option):
@@ -251,3 +251,12 @@ def test_two_processes_equal_one(shared_cluster, gateway, dummy, family, option)
         assert same_picture(made, plain(checkpoint, "a cup", 1, **fields))
     worker.kill()
     until(lambda: not any(map(alive, members)))
+
+
+def test_group_norm_on_batch_norms_kernels_equals_torchs_own():
+    from stagemesh_diffusion.vae import as_batch_norm
+
+    torch.manual_seed(0)
+    layer, x = torch.nn.GroupNorm(4, 32), torch.randn(1, 32, 9, 7) + 3 * torch.randn(32, 1, 1)
+    layer.weight.data.normal_(), layer.bias.data.normal_()
+    torch.testing.assert_close(as_batch_norm(layer, x.contiguous(memory_format=torch.channels_last)), layer(x))

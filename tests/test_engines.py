@@ -27,11 +27,11 @@ from harness import (
     alive,
     collect,
     image_file,
+    thorough,
     toy,
     until,
     url_part,
     user,
-    variant,
     video_file,
     write_pipeline,
 )  # fmt: skip
@@ -242,7 +242,7 @@ class TestText:
         assert text.workers("llm")[0]["pid"] != worker["pid"]
 
 
-@pytest.mark.parametrize("engine", ["native", variant("vllm")])
+@pytest.mark.parametrize("engine", ["native", thorough("vllm")])
 def test_vision(tmp_path, engine):
     pixels = np.full((100, 400, 3), 255, np.uint8)
     pixels[20:80, 50:150] = 255, 0, 0
@@ -273,7 +273,7 @@ def test_vision(tmp_path, engine):
             chat(mesh, user(*[url_part("image", image_file(picture))] * 32, question))
 
 
-@pytest.mark.parametrize("engine", ["native", variant("vllm")])
+@pytest.mark.parametrize("engine", ["native", thorough("vllm")])
 def test_whisper(tmp_path, engine):
     processor = transformers.AutoProcessor.from_pretrained(WHISPER)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
@@ -318,7 +318,8 @@ def test_engine_arguments_reach_vllm(tmp_path, monkeypatch):
         engine_args(tmp_path, EngineOptions(vllm={"tensor_paralel_size": 2}))
 
 
-@pytest.mark.parametrize("number", [variant(signal.SIGINT), signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.thorough
 def test_vllm_leaves_nothing_behind_even_after_a_profile_and_a_sleep(tmp_path, number):
     def everyone():
         return psutil.Process(mesh.process.pid).children(recursive=True)
@@ -338,7 +339,7 @@ def test_vllm_leaves_nothing_behind_even_after_a_profile_and_a_sleep(tmp_path, n
     assert set(os.listdir("/dev/shm")) <= files
 
 
-@pytest.mark.variant
+@pytest.mark.thorough
 def test_a_lora_adapter_on_vllm(tmp_path):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)

@@ -21,6 +21,7 @@ from harness import (
     collect,
     image_file,
     same_sound,
+    thorough,
     until,
     url_part,
     user,
@@ -31,7 +32,6 @@ from stagemesh_llm.qwen.checks import _clip
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ["qwen3-omni", "qwen2.5-omni"]
 FILM = {"type": "video_url", "video_url": {"url": _clip(2, 16000, 4)}}
 
 
@@ -47,7 +47,7 @@ def sound(seed, samples=30000):
     return audio_part(audio_file(np.random.default_rng(seed).normal(0, 3000, samples)))
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=["qwen3-omni", thorough("qwen2.5-omni")])
 def gateway(request, tmp_path_factory, dummy):
     with Cluster(tmp_path_factory.mktemp("mesh")) as cluster:
         gateway = cluster.serve(str(dummy(request.param)))
@@ -161,7 +161,7 @@ def test_a_checkpoint_without_speech_is_a_thinker_alone(dummy, tmp_path):
     assert list(targets.resolve(str(tmp_path)).stages) == ["thinker"]
 
 
-@pytest.mark.variant
+@pytest.mark.thorough
 def test_on_vllm_states_survive_the_prefix_cache_a_batch_and_a_death(cluster, dummy):
     """Of the two families, this one's talker needs the most states."""
     vllm = VLLM_ARGS | {"enable_prefix_caching": True, "max_num_batched_tokens": 512, "max_model_len": 4096}

@@ -124,6 +124,7 @@ def test_a_gateway_refuses_speech_that_would_make_its_streams_stutter(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_memory_returns_to_its_baseline_after_aborts_kills_and_two_thousand_requests(cluster):
     def call(number):
         if number % 10:

@@ -7,9 +7,9 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
-from piper import PiperVoice
+from piper_tts import PiperVoice
 
-from harness import PIPER
+from harness import PIPER, thorough
 from stagemesh.checkpoint import Checkpoint
 from stagemesh.graph import StageSpec
 from stagemesh.messages import Audio, End, Params, Request, Step, Text
@@ -62,7 +62,7 @@ def uncut(path, frames, **extra):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)[0].ravel()
 
 
-@pytest.mark.parametrize("model", [PIPER, "rhasspy/piper-voices/en/en_GB/cori/high/en_GB-cori-high.onnx"])
+@pytest.mark.parametrize("model", [PIPER, thorough("rhasspy/piper-voices/en/en_GB/cori/high/en_GB-cori-high.onnx")])
 def test_chunks_equal_the_one_shot_decode_from_any_resume(model):
     path = Checkpoint(model).download()
     acoustic, vocoder = stages_of(path)

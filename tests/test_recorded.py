@@ -11,10 +11,13 @@ import pytest
 import torch
 
 import tape
+from harness import thorough
 from in_process import Run, complete, load_stage
 from pretend_gpu import PretendGpu, pretend
 from stagemesh.errors import SetupError
 from stagemesh.messages import Codes, Conversation, Image, Message, Part, Prompted, Text
+from stagemesh.nn.decoder import PLAIN, Norm
+from stagemesh.nn.linear import Matrix
 from stagemesh.nn.placement import Placement
 from stagemesh.platforms import Platform
 from stagemesh_llm.engine import EngineOptions, NativeOptions
@@ -48,7 +51,7 @@ def accelerate(monkeypatch):
 
 
 @direct
-@pytest.mark.parametrize(("family", "frames"), [("qwen3-omni", 4), ("qwen2.5-omni", 8)])
+@pytest.mark.parametrize(("family", "frames"), [("qwen3-omni", 3), thorough("qwen2.5-omni", 8)])
 def test_a_talkers_graphs_give_the_plain_codes(dummy, accelerate, family, frames):
     plain = load_stage(dummy(family), "talker", dtype="float32", graphs=False)
     expected = spoken(complete(requests(plain, family, 2, frames)))
@@ -59,6 +62,7 @@ def test_a_talkers_graphs_give_the_plain_codes(dummy, accelerate, family, frames
 
 
 @direct
+@pytest.mark.thorough
 def test_a_text_models_graphs_equal_transformers_in_a_crowded_batch(tmp_path, accelerate, monkeypatch):
     reference, rng = checkpoint(tmp_path, "qwen2_moe"), random.Random(0)
     accelerate()
@@ -74,6 +78,7 @@ def test_a_text_models_graphs_equal_transformers_in_a_crowded_batch(tmp_path, ac
 
 
 @direct
+@pytest.mark.thorough
 def test_a_thinkers_graphs_give_the_plain_tokens_and_states(dummy, accelerate):
     picture = Image(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
 
@@ -93,7 +98,7 @@ def test_a_thinkers_graphs_give_the_plain_tokens_and_states(dummy, accelerate):
 
 
 @direct
-@pytest.mark.parametrize("family", ["qwen3-omni", "qwen3-tts"])
+@pytest.mark.parametrize("family", [thorough("qwen3-omni"), "qwen3-tts"])
 def test_a_codecs_graphs_give_the_plain_sound(dummy, accelerate, family):
     streams = [codes(random.Random(count), count) for count in (1, 6, 4)]
 
@@ -106,6 +111,25 @@ def test_a_codecs_graphs_give_the_plain_sound(dummy, accelerate, family):
     accelerate()
     for found, plain in zip(sound(True), expected, strict=True):
         np.testing.assert_allclose(found, plain, atol=1e-2 if GPU else 1e-5)
+
+
+@direct
+def test_a_product_in_one_launch_equals_the_plain_one(accelerate):
+    from stagemesh.nn.kernels import FUSED
+
+    place, generator = Placement(torch.device("cuda" if GPU else "cpu"), torch.float32), torch.Generator()
+
+    def noise(*shape):
+        return place(torch.randn(shape, generator=generator.manual_seed(sum(shape))))
+
+    accelerate()
+    norm, layer = Norm(noise(256), 1e-6, place), Matrix(noise(128, 256) / 16, None)
+    for x, residual in ((noise(rows, 256), noise(rows, 128)) for rows in (2, 19)):
+        found, expected = (
+            [ops.normed(x, norm, layer), ops.normed(x, norm, layer, gated=True), ops.added(residual.clone(), layer, x)]
+            for ops in (FUSED, PLAIN)
+        )
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @direct
@@ -126,6 +150,7 @@ def test_the_kernel_chooses_what_the_plain_sampler_does():
 
 
 @direct
+@pytest.mark.thorough
 def test_graphs_that_disagree_are_not_used(dummy, accelerate, monkeypatch, caplog):
     accelerate()
     monkeypatch.setattr("stagemesh.nn.kernels.Fused.gate", lambda _, gate_up: gate_up.chunk(2, 1)[1].contiguous())
@@ -137,11 +162,12 @@ def test_graphs_that_disagree_are_not_used(dummy, accelerate, monkeypatch, caplo
 
 
 @pytest.mark.skipif(DIRECT, reason="those tests run directly")
-def test_in_tritons_interpreter():
+@pytest.mark.parametrize(("which", "count"), [("not thorough", 4), thorough("thorough", 5)])
+def test_in_tritons_interpreter(which, count):
     """Triton reads that switch once, when it is imported."""
-    command = [sys.executable, "-m", "pytest", "-q", __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", which, __file__]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert not run.returncode and "8 passed" in run.stdout, run.stdout
+    assert not run.returncode and f"{count} passed" in run.stdout, run.stdout
 
 
 @pytest.mark.skipif(DIRECT, reason="it needs Triton's compiler, and no GPU")
@@ -169,6 +195,7 @@ def test_every_kernel_compiles_for_an_h100_and_gets_tensors_of_that_device(dummy
     monkeypatch.setattr("stagemesh.platforms.of", lambda _: Platform("cuda", "cuda", graphs_by_default=True))
     monkeypatch.setattr("stagemesh.nn.graphs.sizes_to", lambda most: [2, 16])
     monkeypatch.setattr("stagemesh.nn.graphs.agree", lambda *_: True)
+    monkeypatch.setattr("stagemesh.nn.kernels._tiles", lambda *_: (16, 16, 32, 4, 4, False))  # these layers are narrow
     for module in "stagemesh.nn.kernels", "stagemesh_llm.native.fixed", "stagemesh_llm.talker.fused":
         monkeypatch.setattr(f"{module}.overlaps", lambda _: True)
     monkeypatch.setattr("stagemesh_codec.recorded.LONGEST", 2)

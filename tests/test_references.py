@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from harness import REFERENCE_PYTHON, VLLM_ARGS, VLLM_ENV, edited, variant
+from harness import REFERENCE_PYTHON, VLLM_ARGS, VLLM_ENV, edited, thorough
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def assert_equal(results, family):
         assert result["decibels"] > 60 and (family == "qwen2.5-omni" or result["audio_error"] < 1e-4), result
 
 
-@pytest.mark.parametrize("kind", ["CustomVoice", variant("VoiceDesign"), "Base"])
+@pytest.mark.parametrize("kind", ["CustomVoice", thorough("VoiceDesign"), "Base"])
 def test_qwen3_tts_equals_its_reference(cluster, dummy, kind):
     results = verify(cluster, dummy("qwen3-tts", kind))
     assert_equal(results, "qwen3-tts")
@@ -49,7 +49,12 @@ def test_qwen3_tts_equals_its_reference(cluster, dummy, kind):
 
 @pytest.mark.parametrize(
     ("family", "engine"),
-    [("qwen3-omni", "native"), ("qwen2.5-omni", "native"), ("qwen3-omni", "vllm"), variant("qwen2.5-omni", "vllm")],
+    [
+        ("qwen3-omni", "native"),
+        ("qwen2.5-omni", "native"),
+        thorough("qwen3-omni", "vllm"),
+        thorough("qwen2.5-omni", "vllm"),
+    ],
 )
 def test_omni_equals_its_reference(cluster, dummy, family, engine):
     arguments, settings = (ON_VLLM, VLLM_ENV) if engine == "vllm" else (["--set=thinker.native.prefill_tokens=50"], {})
@@ -60,7 +65,7 @@ def test_omni_equals_its_reference(cluster, dummy, family, engine):
 
 
 @pytest.mark.parametrize(
-    ("family", "end"), [("qwen3-tts", 2150), variant("qwen3-omni", 2150), variant("qwen2.5-omni", 8294)]
+    ("family", "end"), [("qwen3-tts", 2150), thorough("qwen3-omni", 2150), thorough("qwen2.5-omni", 8294)]
 )
 def test_text_and_speech_that_end_by_themselves_equal_the_reference(cluster, dummy, tmp_path, family, end):
     def give_ends_weights(tensors):
@@ -73,6 +78,7 @@ def test_text_and_speech_that_end_by_themselves_equal_the_reference(cluster, dum
     assert results["past 300 frames"]["choices"] < (321 if family == "qwen2.5-omni" else 320 * 16)
 
 
+@pytest.mark.thorough
 def test_verify_fails_a_server_that_differs(cluster, dummy):
     results = verify(cluster, dummy("qwen3-tts"), "--set=talker.defaults.subtalker_temperature=1")
     assert all(result["different"] > 100 and not result["passed"] for result in results.values())

@@ -177,7 +177,7 @@ def test_voices_are_seen_by_every_replica_and_outlive_them_and_a_stream_outlives
     cluster.broker()
     gateway = cluster.gateway()
     for stage in ["talker", "code2wav"] * 2:
-        cluster.worker(target, stage)
+        cluster.forked(target, stages=stage)
     until(lambda: len(gateway.workers()) == 4)
     extra = {"seed": 5, "max_new_tokens": 401}
     whole, heard, victims = speak(gateway, "Base", voice="mine", **extra), b"", ["talker", "code2wav"]

@@ -62,7 +62,7 @@ def test_a_job_from_the_sdk_gives_an_mp4_for_browsers(gateway, dummy):
     assert job.expires_at - job.completed_at == 24 * 3600 and job.seed == 1
     with av.open(io.BytesIO(data)) as file:
         stream = file.streams.video[0]
-        assert (stream.codec_context.name, stream.format.name, stream.average_rate) == ("h264", "yuv420p", 24)
+        assert (stream.cctx.name, stream.cctx.format.name, stream.average_rate) == ("h264", "yuv420p", 24)
     assert data.index(b"moov") < data.index(b"mdat")
     expected = plain(dummy("wan2.2"), "a wave", 1, width=64, height=96, num_frames=25)
     assert frames(data).shape == expected.shape

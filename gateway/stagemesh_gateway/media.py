@@ -52,13 +52,15 @@ class Decoder:
         """Refuses what is too long by its packets, before any is decoded. A header's length is often false."""
         with _open(data, param, kind) as container:
             stream: Any = container.streams.get({kind: 0})[0]
+            if not (codec := stream.cctx):  # FFmpeg has no decoder for it
+                raise ValueError
             seconds = 0.0
             for packet in container.demux(stream):
                 length = float((packet.duration or 0) * (packet.time_base or 0))
                 if kind == "audio":
-                    self._check_sound((seconds := seconds + _weight(length, stream)) - 1, param)  # less its padding
+                    self._check_sound((seconds := seconds + _weight(length, codec)) - 1, param)  # less its padding
                 elif packet.size:
-                    self._check_video(seconds := seconds + _frame_weight(length, stream), param)
+                    self._check_video(seconds := seconds + _frame_weight(length, codec), param)
 
     @contextmanager
     def _picture(self, data: bytes, param: str) -> Iterator[PIL.Image.Image]:
@@ -124,10 +126,10 @@ class Decoder:
 
     def _pictures(self, container: "av.container.InputContainer", param: str) -> Iterator[av.VideoFrame]:
         stream = container.streams.video[0]
-        if stream.width * stream.height > FRAME_PIXELS:
+        if stream.cctx.width * stream.cctx.height > FRAME_PIXELS:
             raise RequestError(f"The video's frames are over the limit of {FRAME_PIXELS:,} pixels.", param, 413)
-        self._count_pixels(stream.width, stream.height, param)
-        stream.codec_context.options["max_pixels"] = str(self._frame_pixels)
+        self._count_pixels(stream.cctx.width, stream.cctx.height, param)
+        stream.cctx.options["max_pixels"] = str(self._frame_pixels)
         for frame in container.decode(stream):
             self._video_seconds += _frame_weight(_duration(frame), frame)
             self._check_video(-1e-6, param)

@@ -51,10 +51,12 @@ class Encoder:
         self._file = av.open(
             _Pipe(self._buffer) if streamed else self._buffer, "w", container, container_options=options
         )
-        stream = self._file.add_stream(codec, self.rate, layout=self._layout)
+        # At a constant bit rate and 44.1 kHz, LAME holds back more than FFmpeg has room to flush.
+        average = {"abr": "1"} if name == "mp3" and self.rate > 32000 else {}
+        stream = self._file.add_stream(codec, self.rate, options=average, layout=self._layout)
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
-        self._stream.bit_rate = bit_rate * (1 if like == (RATE, 1) else 2)
+        self._stream.cctx.bit_rate = bit_rate * (1 if like == (RATE, 1) else 2)
         self._graph: av.filter.Graph | None = None
         self._samples_in = self._samples_out = 0
 
@@ -96,13 +98,13 @@ class Encoder:
     def _filters(self, rate: int) -> av.filter.Graph:
         graph = av.filter.Graph()
         graph.threads = 1
-        assert self._stream.format
+        assert self._stream.cctx.format
         # `atempo` keeps the pitch. It is at its best from half to double speed, so it is applied twice past those.
         tempos = [] if self._speed == 1 else [self._speed] if 0.5 <= self._speed <= 2 else [self._speed**0.5] * 2
         graph.link_nodes(
             graph.add_abuffer(sample_rate=rate, format="flt", layout=self._layout, time_base=Fraction(1, rate)),
             *(graph.add("atempo", str(tempo)) for tempo in tempos),
-            graph.add("aformat", f"sample_fmts={self._stream.format.name}:sample_rates={self.rate}"),
+            graph.add("aformat", f"sample_fmts={self._stream.cctx.format.name}:sample_rates={self.rate}"),
             graph.add("abuffersink"),
         ).configure()
         return graph

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from pathlib import Path
 
 import numpy as np
-from piper import PiperConfig, PiperVoice
+from piper_tts import PiperConfig, PiperVoice
 
 from stagemesh.clauses import Clauses, without_markdown
 from stagemesh.errors import RequestError

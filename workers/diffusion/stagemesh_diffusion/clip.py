@@ -29,10 +29,10 @@ class ClipWriter(ExitStack):
         codec, options = ("ffv1", {}) if self._lossless else ("libx264", {"crf": "18", "preset": "veryfast"})
         stream = self._output.add_stream(codec, self._fps, options=options)
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = first.shape[:2]
-        stream.pix_fmt = "bgr0" if self._lossless else "yuv420p"
+        stream.cctx.height, stream.cctx.width = first.shape[:2]
+        stream.cctx.pix_fmt = "bgr0" if self._lossless else "yuv420p"
         if not self._lossless:  # untagged, players guess the colours from the size
-            context = stream.codec_context
+            context = stream.cctx
             context.colorspace = context.color_primaries = context.color_trc = BT709
         PIL.Image.fromarray(first).save(thumbnail := io.BytesIO(), "WEBP", quality=85)
         self._stream, self._thumbnail = stream, thumbnail.getvalue()
@@ -50,6 +50,6 @@ class ClipWriter(ExitStack):
 
     def finish(self) -> Clip:
         self._output.mux(self._stream.encode(None))
-        width, height = self._stream.width, self._stream.height
+        width, height = self._stream.cctx.width, self._stream.cctx.height
         self._output.close()
         return Clip(self._file.read(), self._thumbnail, width, height, self._count)
