@@ -47,15 +47,8 @@ def test_qwen3_tts_equals_its_reference(cluster, dummy, kind):
     assert results["past 300 frames"]["choices"] == 320 * 16
 
 
-@pytest.mark.parametrize(
-    ("family", "engine"),
-    [
-        ("qwen3-omni", "native"),
-        ("qwen2.5-omni", "native"),
-        thorough("qwen3-omni", "vllm"),
-        thorough("qwen2.5-omni", "vllm"),
-    ],
-)
+@pytest.mark.parametrize("engine", ["native", thorough("vllm")])
+@pytest.mark.parametrize("family", ["qwen3-omni", "qwen2.5-omni"])
 def test_omni_equals_its_reference(cluster, dummy, family, engine):
     arguments, settings = (ON_VLLM, VLLM_ENV) if engine == "vllm" else (["--set=thinker.native.prefill_tokens=50"], {})
     results = verify(cluster, dummy(family), "--dtype=float32", *arguments, **settings)
