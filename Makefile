@@ -1,4 +1,4 @@
-# `make run` serves the demo, and `make test` runs every check. Both first install what they need.
+# `make run` serves the demo, and `make test` runs the checks. Both first install what they need.
 PYTHON_VERSION := $(shell cat .python-version)
 PYTHON ?= python$(PYTHON_VERSION)
 BIN := .venv/bin

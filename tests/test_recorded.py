@@ -16,8 +16,6 @@ from in_process import Run, complete, load_stage
 from pretend_gpu import PretendGpu, pretend
 from stagemesh.errors import SetupError
 from stagemesh.messages import Codes, Conversation, Image, Message, Part, Prompted, Text
-from stagemesh.nn.decoder import PLAIN, Norm
-from stagemesh.nn.linear import Matrix
 from stagemesh.nn.placement import Placement
 from stagemesh.platforms import Platform
 from stagemesh_llm.engine import EngineOptions, NativeOptions
@@ -51,7 +49,7 @@ def accelerate(monkeypatch):
 
 
 @direct
-@pytest.mark.parametrize(("family", "frames"), [("qwen3-omni", 3), thorough("qwen2.5-omni", 8)])
+@pytest.mark.parametrize(("family", "frames"), [("qwen3-omni", 4), thorough("qwen2.5-omni", 8)])
 def test_a_talkers_graphs_give_the_plain_codes(dummy, accelerate, family, frames):
     plain = load_stage(dummy(family), "talker", dtype="float32", graphs=False)
     expected = spoken(complete(requests(plain, family, 2, frames)))
@@ -114,25 +112,6 @@ def test_a_codecs_graphs_give_the_plain_sound(dummy, accelerate, family):
 
 
 @direct
-def test_a_product_in_one_launch_equals_the_plain_one(accelerate):
-    from stagemesh.nn.kernels import FUSED
-
-    place, generator = Placement(torch.device("cuda" if GPU else "cpu"), torch.float32), torch.Generator()
-
-    def noise(*shape):
-        return place(torch.randn(shape, generator=generator.manual_seed(sum(shape))))
-
-    accelerate()
-    norm, layer = Norm(noise(256), 1e-6, place), Matrix(noise(128, 256) / 16, None)
-    for x, residual in ((noise(rows, 256), noise(rows, 128)) for rows in (2, 19)):
-        found, expected = (
-            [ops.normed(x, norm, layer), ops.normed(x, norm, layer, gated=True), ops.added(residual.clone(), layer, x)]
-            for ops in (FUSED, PLAIN)
-        )
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-
-
-@direct
 def test_the_kernel_chooses_what_the_plain_sampler_does():
     from stagemesh_llm.talker.fused import FusedChooser
 
@@ -154,7 +133,7 @@ def test_the_kernel_chooses_what_the_plain_sampler_does():
 def test_graphs_that_disagree_are_not_used(dummy, accelerate, monkeypatch, caplog):
     accelerate()
     monkeypatch.setattr("stagemesh.nn.kernels.Fused.gate", lambda _, gate_up: gate_up.chunk(2, 1)[1].contiguous())
-    monkeypatch.setattr("stagemesh.nn.kernels._product", lambda *_: None)
+    monkeypatch.setattr("stagemesh.nn.kernels.FEW", 0)
     monkeypatch.setattr("stagemesh_codec.fused.joined", lambda old, seats, x, _: torch.cat([old[seats], x], 1))
     talker, codec = (load_stage(dummy("qwen3-omni"), name, graphs=True, slots=1) for name in ("talker", "code2wav"))
     assert not (talker.frames.graphs or talker.frames.stepper.graphs or codec.graphs)
@@ -162,7 +141,7 @@ def test_graphs_that_disagree_are_not_used(dummy, accelerate, monkeypatch, caplo
 
 
 @pytest.mark.skipif(DIRECT, reason="those tests run directly")
-@pytest.mark.parametrize(("which", "count"), [("not thorough", 4), thorough("thorough", 5)])
+@pytest.mark.parametrize(("which", "count"), [("not thorough", 3), thorough("thorough", 5)])
 def test_in_tritons_interpreter(which, count):
     """Triton reads that switch once, when it is imported."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", which, __file__]
@@ -195,7 +174,6 @@ def test_every_kernel_compiles_for_an_h100_and_gets_tensors_of_that_device(dummy
     monkeypatch.setattr("stagemesh.platforms.of", lambda _: Platform("cuda", "cuda", graphs_by_default=True))
     monkeypatch.setattr("stagemesh.nn.graphs.sizes_to", lambda most: [2, 16])
     monkeypatch.setattr("stagemesh.nn.graphs.agree", lambda *_: True)
-    monkeypatch.setattr("stagemesh.nn.kernels._tiles", lambda *_: (16, 16, 32, 4, 4, False))  # these layers are narrow
     for module in "stagemesh.nn.kernels", "stagemesh_llm.native.fixed", "stagemesh_llm.talker.fused":
         monkeypatch.setattr(f"{module}.overlaps", lambda _: True)
     monkeypatch.setattr("stagemesh_codec.recorded.LONGEST", 2)
@@ -205,4 +183,4 @@ def test_every_kernel_compiles_for_an_h100_and_gets_tensors_of_that_device(dummy
         talker, codec = (load_stage(folder, name, slots=2) for name in ("talker", "code2wav"))
         assert talker.frames.graphs and talker.frames.stepper.graphs and codec.graphs
         sound = complete([Run(codec, chunks) for chunks in complete(requests(talker, "qwen3-omni", 2, 6))])
-    assert len(joined(sound[0])) and len(compiled) == 10 and all(compiled.values())
+    assert len(joined(sound[0])) and len(compiled) == 9 and all(compiled.values())

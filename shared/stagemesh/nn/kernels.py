@@ -61,55 +61,6 @@ def thin_product(
     tl.store(out + row * OUTPUTS + columns, sums.to(out.dtype.element_ty), real)
 
 
-@triton.jit(do_not_specialize=["count"])
-def tiled_product(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, norm: tl.tensor, residual: tl.tensor, eps: float, count: int,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, FETCH: tl.constexpr, launch_pdl: tl.constexpr,
-) -> None:  # fmt: skip
-    """The same for `count` rows, on the matrix units."""
-    rows, along = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    left, right = (
-        x + tl.where(rows < count, rows, 0) * INPUTS + along[None, :],
-        weight + columns * INPUTS + along[:, None],
-    )
-    if FETCH and tl.program_id(0) == 0:
-        for line in range(0, COLUMNS * INPUTS, 128 * 64):
-            lines = (
-                weight
-                + tl.program_id(1) * COLUMNS * INPUTS
-                + tl.minimum(line + tl.arange(0, 128) * 64, COLUMNS * INPUTS - 1)
-            )
-            for half in tl.static_range(1 + GATED):
-                tl.inline_asm_elementwise(
-                    "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
-                    "=r,l",
-                    [lines + half * OUTPUTS * INPUTS],
-                    tl.int32,
-                    False,
-                    1,
-                )
-    take_turn(launch_pdl)
-    first, second = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    squares = tl.zeros((ROWS, DEPTH), tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        given = tl.load(left + start)
-        if norm is not None:
-            squares += given.to(tl.float32) * given
-            given *= tl.load(norm + start + along)[None, :]
-        first = tl.dot(given, tl.load(right + start), first, input_precision="ieee")
-        if GATED:
-            second = tl.dot(given, tl.load(right + OUTPUTS * INPUTS + start), second, input_precision="ieee")
-    shrink = 1.0 if norm is None else tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
-    first *= shrink
-    if GATED:
-        first = first / (1 + tl.exp(-first)) * second * shrink
-    if residual is not None:
-        first += tl.load(residual + rows * OUTPUTS + columns, rows < count, 0)
-    tl.store(out + rows * OUTPUTS + columns, first.to(out.dtype.element_ty), rows < count)
-
-
 @triton.jit
 def turn_heads(
     qk: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, stride: int, turns_stride: int, eps: float,
@@ -159,48 +110,29 @@ def grouped_product(
         tl.store(out + rows * OUTPUTS + columns, sums.to(out.dtype.element_ty), (places < end) & (columns < OUTPUTS))
 
 
-def _tiles(count: int, outputs: int, inputs: int, gated: bool) -> tuple[int, int, int, int, int, bool] | None:
-    """A program's rows, columns and bytes of depth, its warps and its loads in flight. None where cuBLAS is faster."""
-    return (16, 32, 128, 4, 4, False) if count <= 64 else None
-
-
-def _product(x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, gated: bool) -> Tensor | None:
-    """In one launch, if a kernel here suits it."""
-    assert isinstance(layer, Matrix)
-    (count, inputs), outputs = x.shape, len(layer.weight) >> gated
-    gains, eps, early = norm and norm.weight, norm.eps if norm else 0.0, overlaps(x.device)
-    if count <= FEW and not (gated and layer.bias is not None):
-        out, block = x.new_empty(count, outputs), triton.next_power_of_2(inputs)
-        columns = max(1, TILE // block >> gated)
-        thin_product[count, triton.cdiv(outputs, columns)](
-            out, x.contiguous(), layer.weight, layer.bias, gains, residual, eps, outputs, inputs, gated, columns, block,
-            launch_pdl=early, num_warps=WARPS,
-        )  # fmt: skip
-        return out
-    # float16 may overflow before the norm has shrunk it.
-    if layer.bias is not None or x.dtype == torch.float16 or not (tiles := _tiles(count, outputs, inputs, gated)):
-        return None
-    rows, columns, depth, warps, stages, fetch = tiles
-    if outputs % columns or inputs * x.element_size() % depth:
-        return None
-    tiled_product[triton.cdiv(count, rows), outputs // columns](
-        out := x.new_empty(count, outputs), x.contiguous(), layer.weight, gains, residual, eps, count, outputs, inputs,
-        gated, rows, columns, depth // x.element_size(), fetch, launch_pdl=early, num_warps=warps, num_stages=stages,
+def _thin(x: Tensor, layer: Matrix, norm: Norm | None, residual: Tensor | None, gated: bool = False) -> Tensor:
+    (rows, inputs), outputs = x.shape, len(layer.weight) >> gated
+    out, block = x.new_empty(rows, outputs), triton.next_power_of_2(inputs)
+    gains, eps, columns = norm and norm.weight, norm.eps if norm else 0.0, max(1, TILE // block >> gated)
+    thin_product[rows, triton.cdiv(outputs, columns)](
+        out, x.contiguous(), layer.weight, layer.bias, gains, residual, eps, outputs, inputs, gated, columns, block,
+        launch_pdl=overlaps(x.device), num_warps=WARPS,
     )  # fmt: skip
     return out
 
 
 class Fused(Ops):
     def normed(self, x: Tensor, norm: Norm, layer: Linear, gated: bool = False) -> Tensor:
-        out = _product(x, layer, norm, None, gated)
-        return super().normed(x, norm, layer, gated) if out is None else out
+        assert isinstance(layer, Matrix)
+        if len(x) > FEW or (gated and layer.bias is not None):
+            return super().normed(x, norm, layer, gated)
+        return _thin(x, layer, norm, None, gated)
 
     def added(self, x: Tensor, layer: Linear, given: Tensor, scale: Tensor | None = None) -> Tensor:
         assert isinstance(layer, Matrix)
         if scale is not None or layer.bias is not None:
             return super().added(x, layer, given, scale)
-        out = _product(given, layer, None, x.contiguous(), False)
-        return x.addmm_(given, layer.weight.T) if out is None else out
+        return x.addmm_(given, layer.weight.T) if len(x) > FEW else _thin(given, layer, None, x.contiguous())
 
     def turn(self, qk: Tensor, norm: Norm | None, turns: Turns) -> Tensor:
         (tokens, heads, dim), (weight, eps) = qk.shape, (norm.weight, norm.eps) if norm else (None, 0.0)

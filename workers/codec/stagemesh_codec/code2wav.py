@@ -20,7 +20,7 @@ from stagemesh_codec.qwen3_codec import LONGEST, RATE, Qwen3Codec, locate
 from stagemesh_codec.stream import CodeStream
 
 SOON, TICK = 0.3, 0.001  # seconds
-SEAT_BYTES, STEP_BYTES = 4 << 20, 3 << 29  # in bfloat16: a stream's past, and the signals of the largest step
+SLOT_BYTES = 6 << 20  # in bfloat16: a stream's past, and its share of the largest step
 
 
 class CodecOptions(DeviceOptions):
@@ -47,7 +47,8 @@ class Code2Wav(Stage):
             self._codec = Qwen3Codec(context.model_path(), options)
         self.slots, self._seating = options.slots, self._codec.seating
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
-        self._most_frames = 64 if self._codec.place.is_cpu else 512  # in one step, for which a new stream must wait
+        # In one step, for which a new stream must wait.
+        self._most_frames = 64 if self._codec.place.is_cpu else 256 if self.slots < 256 else 512
         self.graphs: dict[int, graphs.Graphs] = {}
         if graphs.wanted(options.graphs, self._codec.place):
             from stagemesh_codec.recorded import record  # only this path needs Triton
@@ -64,7 +65,7 @@ class Code2Wav(Stage):
     def claim(cls, context: Context) -> Claim | None:
         folder, prefix = locate(context.model_path())
         options = context.options(CodecOptions)
-        room = (STEP_BYTES + options.slots * SEAT_BYTES) << (options.dtype == "float32")
+        room = options.slots * SLOT_BYTES << (options.dtype == "float32")
         return placement.claim(context, options, folder, (prefix,), caches=False, room=room)
 
     def example(self) -> Example:

@@ -27,7 +27,7 @@ def _grouped(layer: Any, x: Tensor) -> Tensor:
 
     Batch norm's kernels do neither, and the channels' statistics add up to their group's.
     """
-    if not x.is_cuda or len(x) > 1 or torch.compiler.is_compiling():
+    if not (x.is_cuda and layer.affine) or len(x) > 1 or torch.compiler.is_compiling():
         return nn.GroupNorm.forward(layer, x)
     return as_batch_norm(layer, x)
 

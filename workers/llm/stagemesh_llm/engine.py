@@ -184,7 +184,7 @@ class EngineStage(Stage):
     def claim(cls, context: Context) -> Claim | None:
         options = context.options(cls.OPTIONS)
         vllm, devices = options.vllm or {}, options.own_devices
-        first = DeviceOptions(device=str(devices[0]), dtype=options.dtype)
+        first = DeviceOptions(device=str(devices[0]), dtype=options.dtype, slots=options.slots)
         claim = placement.claim(context, first, context.model_path(), cls.WEIGHTS, True)
         if not claim or _engine_name(options) == "native":
             return claim

@@ -6,8 +6,6 @@ from torch import Tensor
 
 from stagemesh.nn.kernels import overlaps, take_turn
 
-WARPS, STAGES = 4, 3
-
 
 @triton.jit
 def _absorb(
@@ -77,6 +75,5 @@ class FixedBatch:
         paged_attention[rows, kv_heads](
             out, query, key, value, self._keys[layer], self._values[layer], self._table, self._where,
             query.stride(0), kv_heads, group, dim, page, *blocks, launch_pdl=overlaps(out.device),
-            num_warps=WARPS, num_stages=STAGES,
         )  # fmt: skip
         return out
