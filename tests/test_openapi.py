@@ -8,7 +8,7 @@ import pytest
 
 from harness import WHISPER, until
 
-EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "10")
+EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "25")
 
 
 @pytest.mark.slow

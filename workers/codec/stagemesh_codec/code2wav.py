@@ -136,7 +136,7 @@ class Code2Wav(Stage):
             return [], frames, whole
         alike = [stream for stream in streams if ready[stream] == (frames, whole)]
         del alike[self.graphs[frames].sizes[-1] if frames in self.graphs else self._most_frames // frames :]
-        filled = 1 << len(alike).bit_length() >> 1  # a graph's size
+        filled = pacing.round_down(len(alike))  # a graph's size
         return alike[:filled] if all(stream.due > now for stream in alike[filled:]) else alike, frames, whole
 
     @torch.inference_mode()

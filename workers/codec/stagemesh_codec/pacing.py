@@ -23,16 +23,21 @@ class Listener:
         return min(longest, max(shortest, (self.dry_at - now) / (MARGIN * cost)))
 
 
+def round_down(count: int) -> int:
+    """To a power of two, or 0."""
+    return 1 << count.bit_length() >> 1
+
+
 def frames_to_decode(available: int, ended: bool, sent: int, in_hand: float, longest: int) -> int:
     """For a stateful codec, whose cost for each frame falls as pieces grow. 0 means that it should wait for more.
 
     Pieces start at one frame and at most double. They are powers of two, so that streams fall into batches. Frames are
     held back only while the listener has over twice as many `in_hand` as are waited for.
     """
-    most = min(longest, 1 << (sent + 1).bit_length() - 1)
+    most = min(longest, round_down(sent + 1))
     if available >= most or ended:
         return min(most, available)
-    frames = 1 << available.bit_length() >> 1
+    frames = round_down(available)
     return 0 if 2 * frames <= in_hand / 2 else frames
 
 
@@ -49,6 +54,7 @@ def due(now: float, dry_at: float, streams: int, started: bool, ended: bool) -> 
 
 def frames_to_launch(available: int, ended: bool, streams: int, longest: int) -> int:
     """A power of two, as graphs have. A last piece is padded to that, and a crowd's pieces are mostly of one size."""
-    if streams > CROWD:
-        return ALIKE if ended and available else min(ALIKE, 1 << available.bit_length() >> 1)
-    return min(longest, 1 << (available - 1).bit_length() if ended and available else 1 << available.bit_length() >> 1)
+    most = ALIKE if streams > CROWD else longest
+    if not (ended and available):
+        return min(most, round_down(available))
+    return most if streams > CROWD else min(most, round_down(2 * available - 1))
