@@ -39,7 +39,7 @@ def accelerate(monkeypatch):
         if not GPU:
             monkeypatch.setattr(Placement, "is_cpu", False)
             monkeypatch.setattr("stagemesh.nn.graphs.sizes_to", lambda most: [2, 16] if most > 16 else [most])
-            monkeypatch.setattr("stagemesh_codec.recorded.LONGEST", 2)
+            monkeypatch.setattr("stagemesh_codec.qwen3_codec.Qwen3Codec.longest", 2)
             monkeypatch.setattr("stagemesh.nn.kernels.FLAT", 1 << 17)
             monkeypatch.setattr("stagemesh_codec.fused.FLAT", 1 << 17)
             monkeypatch.setattr("stagemesh_codec.fused._tiles", lambda *_: (2048, 32, 128, 4, 3))
@@ -176,8 +176,8 @@ def test_every_kernel_compiles_for_an_h100_and_gets_tensors_of_that_device(dummy
     monkeypatch.setattr("stagemesh.nn.graphs.agree", lambda *_: True)
     for module in "stagemesh.nn.kernels", "stagemesh_llm.native.fixed", "stagemesh_llm.talker.fused":
         monkeypatch.setattr(f"{module}.overlaps", lambda _: True)
-    monkeypatch.setattr("stagemesh_codec.recorded.LONGEST", 2)
-    monkeypatch.setattr(frames, "Chooser", lambda rules, _, noise: fused.FusedChooser(rules, noise))
+    monkeypatch.setattr("stagemesh_codec.qwen3_codec.Qwen3Codec.longest", 2)
+    monkeypatch.setattr(frames, "Chooser", lambda rules, _, *rest: fused.FusedChooser(rules, *rest))
     monkeypatch.setattr(frames.Frames, "_follows", lambda *given: follows(*given) or True)
     with PretendGpu() as books:
         talker, codec = (load_stage(folder, name, slots=2) for name in ("talker", "code2wav"))

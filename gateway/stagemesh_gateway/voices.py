@@ -119,7 +119,7 @@ async def resolve(mesh: Served, model: Model, name: str | None, param: str) -> d
         return {"ref_audio": audio} | ({"ref_text": voice.ref_text} if voice.ref_text else {})
     if key in OPENAI_VOICES:
         return {"voice": own[OPENAI_VOICES.index(key) % len(own)] if own else name}
-    if own or model.honouring("task_type"):
+    if own or cloner or model.honouring("task_type"):
         uploads = "" if cloner else " This model cannot use uploaded ones."
         listed = f"the voices are {', '.join(own)}, and" if 0 < len(own) < 12 else "the voices are"
         advice = typos.hint(name, [*own, *OPENAI_VOICES]) or uploads

@@ -11,11 +11,15 @@ from typing import Any, NamedTuple
 from stagemesh import typos
 from stagemesh.errors import SetupError
 
-# No code. The one pickle holds Qwen2.5-Omni's voices, and is read with `weights_only`.
-FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken", "spk_dict.pt"]
+# No code: pickles are read with `weights_only`. They go by name, since many checkpoints hold copies in that form.
+FILES = [
+    "*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken", "spk_dict.pt", "codec.pth",
+    "cosyvoice3.yaml", "llm.pt", "flow.pt", "hift.pt", "campplus.onnx", "speech_tokenizer_v3.onnx",
+]  # fmt: skip
 PIPELINE = "model_index.json"  # a diffusers checkpoint, which has a folder for each of its parts
 # Such a checkpoint often holds its weights again: in one file at the top, and in other precisions.
 _COPIES = ["*.fp16*", "*.bf16*", "*.non_ema*"]
+CONFIGS = PIPELINE, "config.json", "cosyvoice3.yaml"  # the first that is there, and holds more than "{}"
 SAMPLE = 1 << 16
 WELL_KNOWN = (  # only to suggest, in place of a mistyped name
     "demo", "Tongyi-MAI/Z-Image-Turbo", "Qwen/Qwen-Image", "Qwen/Qwen-Image-Edit", "black-forest-labs/FLUX.1-dev",
@@ -39,6 +43,23 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def read_tagged(file: Path) -> dict[str, Any]:
+    """YAML whose tags name the makers' classes. They are passed over, and the file's name gives the `model_type`."""
+    import yaml
+
+    class Untagged(yaml.SafeLoader):
+        pass
+
+    def plain(loader: yaml.SafeLoader, _: str, node: yaml.Node) -> Any:
+        return loader.construct_mapping(node, deep=True) if isinstance(node, yaml.MappingNode) else None
+
+    Untagged.add_multi_constructor("!", plain)
+    try:
+        return {"model_type": file.stem, **yaml.load(file.read_bytes(), Untagged)}
+    except (OSError, TypeError, yaml.YAMLError) as error:
+        raise SetupError(f"cannot read {file}: {' '.join(str(error).split())}") from None
+
+
 class Sizes(NamedTuple):
     total: int  # bytes
     missing: int  # from this disk
@@ -56,7 +77,8 @@ class Checkpoint:
         return Path(self.model).exists()
 
     def config(self) -> dict[str, Any]:
-        return read_json(self._config_path())
+        path = self._config_path()
+        return read_tagged(path) if path.suffix == ".yaml" else read_json(path)
 
     def identity(self) -> str:
         """A hub commit, or a digest of local files. It is the same on every host that has the same weights."""
@@ -94,7 +116,7 @@ class Checkpoint:
     def sizes(self) -> Sizes:
         if self.local:
             root = Path(self.model)
-            return Sizes(sum(file.stat().st_size for file in (root, *root.rglob("*.safetensors"))), 0)
+            return Sizes(sum(file.stat().st_size for file in (root, *(f for k in FILES for f in root.rglob(k)))), 0)
         from huggingface_hub import constants, snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -116,17 +138,18 @@ class Checkpoint:
 
     def _config_path(self) -> Path:
         if self.local:
-            root = Path(self.model)
-            if root.is_file():
+            if (root := Path(self.model)).is_file():
                 return Path(f"{self.model}.json")
-            return root / (PIPELINE if (root / PIPELINE).exists() else "config.json")
+            there = (root / name for name in CONFIGS if (root / name).exists())
+            return next((path for path in there if path.stat().st_size > 4), root / "config.json")
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
 
         with self._hub() as (repo, file):
-            with suppress(EntryNotFoundError):
-                if not file:
-                    return Path(hf_hub_download(repo, PIPELINE, revision=self.revision))
+            for name in () if file else CONFIGS:
+                with suppress(EntryNotFoundError):
+                    if (path := Path(hf_hub_download(repo, name, revision=self.revision))).stat().st_size > 4:
+                        return path
             return Path(hf_hub_download(repo, f"{file}.json" if file else "config.json", revision=self.revision))
 
     @contextmanager

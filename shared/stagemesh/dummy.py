@@ -17,11 +17,12 @@ import msgspec
 from stagemesh import plugins
 from stagemesh.checkpoint import PIPELINE, read_json
 from stagemesh.errors import SetupError
-from stagemesh.tensors import INDEX, RECIPES, SINGLE, Entry
+from stagemesh.tensors import INDEX, PICKLES, SINGLE, Entry, is_file, recipes_of
 
 Size = Literal["tiny", "small", "full"]
 Shapes = dict[str, tuple[int, ...]]
-Layout = dict[str, dict[str, Entry]]  # the tensors of each folder
+Rules = dict[str, dict[str, float]]
+Layout = dict[str, dict[str, Entry]]  # the tensors of each folder, or of each file
 SHARD = 4 << 30
 
 
@@ -34,6 +35,22 @@ def pick[T](size: Size, tiny: T, small: T, full: T) -> T:
     return {"tiny": tiny, "small": small, "full": full}[size]
 
 
+def biased(name: str, outputs: int, *rest: int) -> Shapes:
+    """A linear layer, a convolution or a norm."""
+    return {f"{name}.weight": (outputs, *rest), f"{name}.bias": (outputs,)}
+
+
+def under(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def normed(name: str, *shape: int, bias: int | None = None) -> Shapes:
+    """A convolution with weight norm."""
+    lengths = shape[0], *[1] * len(shape[1:])
+    parts = {"parametrizations.weight.original0": lengths, "parametrizations.weight.original1": shape}
+    return under(name, parts | {"bias": (bias or shape[0],)})
+
+
 def choose_variant(variant: str | None, variants: Sequence[str]) -> str:
     """The first is the default."""
     for known in variants:
@@ -43,15 +60,15 @@ def choose_variant(variant: str | None, variants: Sequence[str]) -> str:
 
 
 def recipes(shapes: Shapes, dtype: str, special: Mapping[str, Mapping[str, float]]) -> dict[str, Entry]:
-    """`special` maps patterns of names to a `gain` on the usual spread, a `mean`, a `std` or a count of `rows`."""
+    """`special` maps patterns of names to a `gain` on the usual spread, a `mean`, a `std`, `rows` or `blank`."""
     entries = {}
     for name, shape in shapes.items():
         rule = {key: value for glob, one in special.items() if fnmatchcase(name, glob) for key, value in one.items()}
         mean, std = (1, 0.1) if name.endswith("weight") else (0, 0.05)  # a vector is a norm's weight, or like a bias
         if len(shape) > 1:
             mean, std = 0, rule.get("gain", 1) / math.prod(shape[1:]) ** 0.5
-        rows = int(rule["rows"]) if "rows" in rule else None
-        entries[name] = Entry(dtype, shape, mean=rule.get("mean", mean), std=rule.get("std", std), rows=rows)
+        rows, blank = (int(rule[key]) if key in rule else None for key in ("rows", "blank"))
+        entries[name] = Entry(dtype, shape, None, 0, rule.get("mean", mean), rule.get("std", std), rows, blank)
     return entries
 
 
@@ -80,7 +97,11 @@ def save(folder: Path, entries: dict[str, Entry], weights: bool) -> None:
     from stagemesh.nn.weights import random_tensor
 
     if not weights:
-        (folder / RECIPES).write_bytes(msgspec.json.encode(entries))
+        recipes_of(folder).write_bytes(msgspec.json.encode(entries))
+        return
+    if is_file(folder):
+        tensors = {name: random_tensor(entry, torch.device("cpu")) for name, entry in entries.items()}
+        (torch.save if folder.suffix in PICKLES else safetensors.torch.save_file)(tensors, folder)
         return
     shards: list[list[str]] = []
     total = 0

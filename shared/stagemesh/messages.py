@@ -248,6 +248,15 @@ class Codes(Chunk):
     voice: str | None = None  # on the first chunk, for a codec that holds the voices
 
 
+class Speaker(Chunk):
+    """A recording to clone, as a model reads it. It comes before the text to speak."""
+
+    frames: list[list[int]]
+    text: str | None  # what is said in it
+    mel: Tensor = None  # numpy [frames, bands]; this and the vector are for flow matching
+    vector: Tensor = None
+
+
 class Cutoff(Chunk):
     """The most that a piece of speech may last. It may be told in advance, and is told if the speech is stopped."""
 

@@ -6,6 +6,7 @@ repeatable rebuilds its state from `Job.history`, and calls `Job.skip` for what 
 state is not in its output keeps `Job.state` up to date, and goes on from there.
 """
 
+import copy
 import inspect
 import logging
 import types
@@ -98,6 +99,12 @@ class Job:
         if any(chunk is None for chunk in self.history[self._cursor : self._cursor + count]):
             raise RuntimeError("a chunk that died with its producer must be emitted again")
         self._cursor += count
+
+    def part(self, history: Sequence[Chunk | None], send: Callable[["Job", Output], None]) -> "Job":
+        """A job like this one whose output goes to `send`, for a stage that does a request as several."""
+        part = copy.copy(self)
+        part.history, part._send, part._cursor = history, send, 0
+        return part
 
     def finish(self, end: End | None = None) -> None:
         if not self.ended:

@@ -1,9 +1,10 @@
 """A checkpoint's tensors by name. Each is read when it is asked for, so a stage touches only its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -23,6 +24,8 @@ def random_tensor(entry: Entry, device: torch.device) -> Tensor:
     tensor = torch.randn(entry.shape, generator=generator, device=device).mul_(entry.std).add_(entry.mean)
     if entry.rows is not None:
         tensor[entry.rows :] = 0
+    if entry.blank is not None:
+        tensor[entry.blank] = 0
     return tensor.to(DTYPES[entry.dtype])
 
 
@@ -47,7 +50,10 @@ class Weights:
     @classmethod
     def open(cls, folder: Path, device: torch.device) -> "Weights":
         """Tensors stay mapped from their files. Random ones are made on `device`."""
-        entries = list_tensors(folder)
+        if "" in (entries := list_tensors(folder)):  # a pickle, which a trainer may have wrapped
+            saved = read_pickle(folder)
+            tensors = {name.removeprefix("generator."): one for name, one in saved.get("state_dict", saved).items()}
+            return cls(str(folder), frozenset(tensors), set(tensors), tensors.__getitem__)
         opened: Callable[[str], Any] = cache(lambda file: safe_open(file, "pt"))
 
         def read(name: str) -> Tensor:
@@ -74,6 +80,25 @@ class Weights:
         self.require([name])
         self._unread.discard(self._prefix + name)
         return self._read(self._prefix + name)
+
+    def derive(self, makers: Mapping[str, Callable[[], Tensor]]) -> "Weights":
+        """With more tensors, each made when it is asked for. So another layout can be read as one of ours."""
+        made, read = {self._prefix + name: make for name, make in makers.items()}, self._read
+        return replace(self, _names=self._names.union(made), _read=lambda name: made.get(name, partial(read, name))())
+
+    def unnormed(self) -> "Weights":
+        """With the plain `weight` of each layer that was trained with weight norm."""
+
+        def fold(lengths: str, directions: str) -> Tensor:
+            return torch._weight_norm(self[directions].float(), self[lengths].float())
+
+        forms = ("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1")
+        stems = [(name.removesuffix(g), g, v) for name in self._names for g, v in forms if name.endswith(g)]
+        return self.derive({f"{stem}weight": partial(fold, stem + g, stem + v) for stem, g, v in stems})
+
+    def count(self, name: str) -> int:
+        """Of the layers numbered from 0 that each have this tensor."""
+        return next(index for index in count() if f"{index}.{name}" not in self)
 
     def require(self, names: Iterable[str]) -> None:
         if missing := [self._prefix + name for name in names if name not in self]:

@@ -10,12 +10,12 @@ import psutil
 from huggingface_hub import constants
 
 from stagemesh import memory, platforms, plugins
-from stagemesh.checkpoint import Checkpoint
+from stagemesh.checkpoint import FILES, Checkpoint
 from stagemesh.errors import SetupError
 from stagemesh.graph import StageSpec
 from stagemesh.memory import GB
 from stagemesh.stage import Context
-from stagemesh.tensors import RECIPES, list_tensors
+from stagemesh.tensors import PICKLES, RECIPES, list_tensors
 
 Replicas = Sequence[tuple[str, StageSpec]]
 PROCESS = 0.5 * GB  # a worker's libraries and activations, roughly
@@ -63,8 +63,10 @@ def _in_float32(checkpoint: Checkpoint, size: int, missing: int) -> int:
     """What is not here yet is taken to be in 16 bits."""
     if missing or not (path := checkpoint.download()).is_dir():
         return size if checkpoint.model.endswith(".onnx") else 2 * size
-    folders = {file.parent for kind in ("*.safetensors", RECIPES) for file in path.rglob(kind)}
-    return sum(4 * entry.count for folder in folders for entry in list_tensors(folder).values())
+    places = {file.parent for kind in ("*.safetensors", RECIPES) for file in path.rglob(kind)}
+    places |= {file for file in path.iterdir() if file.suffix in PICKLES and file.name in FILES}
+    places |= {file.with_name(file.name.removesuffix(f".{RECIPES}")) for file in path.glob(f"*.{RECIPES}")}
+    return sum(4 * entry.count for place in places for entry in list_tensors(place).values())
 
 
 def _plan(replicas: Replicas) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ Tensors are [streams, time, channels]. Each layer keeps what it needs of the pas
 stream. Nothing here reads a tensor's values on the host.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,19 @@ class Rows(NamedTuple):
     seats: Tensor
     starts: Tensor  # frames decoded before this piece
     ops: Ops = PLAIN
+
+
+Layer = Callable[[Tensor, Rows], Tensor]
+
+
+def through(layers: Iterable[Layer], x: Tensor, rows: Rows) -> Tensor:
+    for layer in layers:
+        x = layer(x, rows)
+    return x
+
+
+def stateless(function: Callable[[Tensor], Tensor]) -> Layer:
+    return lambda x, rows: function(x)
 
 
 class Seating:
@@ -54,6 +67,11 @@ class Snake(NamedTuple):
     @classmethod
     def of(cls, weights: Weights, place: Placement) -> "Snake":
         return cls(place(weights["alpha"].float().exp()), place(1 / (weights["beta"].float().exp() + 1e-9)))
+
+    @classmethod
+    def plain(cls, weights: Weights, place: Placement) -> "Snake":
+        alpha = weights["alpha"].float().flatten()
+        return cls(place(alpha), place(1 / (alpha + 1e-9)))
 
     def apply(self, x: Tensor) -> Tensor:
         wave = x * self.frequency
@@ -109,7 +127,7 @@ class Conv:
 
     def _read(self, weights: Weights) -> tuple[Tensor, Tensor]:
         """The weight as [outputs, taps, inputs], and the bias."""
-        return weights["conv.weight"].transpose(1, 2), weights["conv.bias"]
+        return weights["weight"].transpose(1, 2), weights["bias"]
 
     def __call__(self, x: Tensor, rows: Rows, residual: Tensor | None = None) -> Tensor:
         x = self._past(x, rows)
@@ -138,18 +156,30 @@ class Upsample(Conv):
         seating.blank = (seating.blank + (self._taps - 1) * trims_start) * stride
 
     def _read(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        weight = weights["conv.weight"].unflatten(2, (-1, self._stride)).flip(2).permute(3, 1, 2, 0)
-        return weight.flatten(0, 1), weights["conv.bias"].repeat(self._stride)
+        weight = weights["weight"].unflatten(2, (-1, self._stride)).flip(2).permute(3, 1, 2, 0)
+        return weight.flatten(0, 1), weights["bias"].repeat(self._stride)
 
     def __call__(self, x: Tensor, rows: Rows, residual: Tensor | None = None) -> Tensor:
         return super().__call__(x, rows, residual).reshape(len(x), x.shape[1] * self._stride, -1)
 
 
+class Downsample(Conv):
+    """A strided convolution, as a plain one that reads all the samples of a step."""
+
+    def __init__(self, weights: Weights, stride: int, seating: Seating) -> None:
+        self._stride = stride
+        super().__init__(weights, seating)
+
+    def _read(self, weights: Weights) -> tuple[Tensor, Tensor]:
+        return weights["weight"].transpose(1, 2).unflatten(1, (-1, self._stride)).flatten(2), weights["bias"]
+
+    def __call__(self, x: Tensor, rows: Rows, residual: Tensor | None = None) -> Tensor:
+        return super().__call__(x.reshape(len(x), x.shape[1] // self._stride, -1), rows, residual)
+
+
 class Residual:
-    def __init__(self, weights: Weights, dilation: int, seating: Seating) -> None:
-        snakes = (Snake.of(weights / name, seating.place) for name in ("act1", "act2"))
-        self._first = Conv(weights / "conv1", seating, dilation, *snakes)
-        self._second = Conv(weights / "conv2", seating)
+    def __init__(self, convs: Sequence[Weights], snakes: Iterable[Snake], dilation: int, seating: Seating) -> None:
+        self._first, self._second = Conv(convs[0], seating, dilation, *snakes), Conv(convs[1], seating)
 
     def __call__(self, x: Tensor, rows: Rows) -> Tensor:
         return self._second(self._first(x, rows), rows, x)

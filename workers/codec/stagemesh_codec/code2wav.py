@@ -1,22 +1,23 @@
-"""The stage that turns Qwen3's codes into sound. It serves the listener closest to running dry, and others with it."""
+"""The stage that turns codes into sound. It serves the listener closest to running dry, and others with it."""
 
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from stagemesh.graph import Description
 from stagemesh.memory import Claim
-from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Task, Usage
+from stagemesh.messages import Audio, Chunk, Codes, Cutoff, Params, Usage
 from stagemesh.nn import graphs, placement
 from stagemesh.nn.placement import DeviceOptions
 from stagemesh.stage import Context, Example, Job, Stage
 from stagemesh_codec import pacing
 from stagemesh_codec.causal import Rows
-from stagemesh_codec.qwen3_codec import LONGEST, RATE, Qwen3Codec, locate
+from stagemesh_codec.codec import CausalCodec
+from stagemesh_codec.qwen3_codec import Qwen3Codec
 from stagemesh_codec.stream import CodeStream
 
 SOON, TICK = 0.3, 0.001  # seconds
@@ -40,12 +41,14 @@ _Batch = tuple[list[_Stream], int, bool]  # with the frames of each, and whether
 
 
 class Code2Wav(Stage):
+    CODEC: ClassVar[type[CausalCodec]] = Qwen3Codec
+
     def __init__(self, context: Context) -> None:
         options = context.options(CodecOptions)
         placement.budget(context)  # it has no cache to size, but must not start where the plan has no room
         with torch.inference_mode():
-            self._codec = Qwen3Codec(context.model_path(), options)
-        self.slots, self._seating = options.slots, self._codec.seating
+            self._codec = self.CODEC(context.model_path(), options)
+        self.slots, self._seating, self._longest = options.slots, self._codec.seating, self._codec.longest
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
         # In one step, for which a new stream must wait.
         self._most_frames = 64 if self._codec.place.is_cpu else 256 if self.slots < 256 else 512
@@ -58,18 +61,17 @@ class Code2Wav(Stage):
         self._cost = 1e-4  # the seconds that a frame has lately taken. On a slow CPU, that sets a step's size
         self._free = list(reversed(range(self.slots)))
         self._streams: dict[Job, _Stream] = {}
-        tasks: tuple[Task, ...] = ("chat",) if self._codec.omni else ("chat", "speech")
-        self.description = Description(tasks, parameters=("initial_codec_chunk_frames",))
+        self.description = Description(self._codec.tasks, parameters=("initial_codec_chunk_frames",))
 
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
-        folder, prefix = locate(context.model_path())
+        folder, prefix = cls.CODEC.locate(context.model_path())
         options = context.options(CodecOptions)
         room = options.slots * SLOT_BYTES << (options.dtype == "float32")
         return placement.claim(context, options, folder, (prefix,), caches=False, room=room)
 
     def example(self) -> Example:
-        return Example("chat", [Codes([[0] * self._codec.groups] * (2 * LONGEST - 1))], Params())
+        return Example("chat", [Codes([[0] * self._codec.groups] * (2 * self._longest - 1))], Params())
 
     def admit(self, job: Job) -> None:
         sent = [len(chunk.samples) for chunk in job.history if isinstance(chunk, Audio)]
@@ -98,7 +100,7 @@ class Code2Wav(Stage):
         stream.finish_if_done()
 
     def _set_due(self, stream: _Stream, now: float) -> None:
-        if len(stream.waiting) >= LONGEST:
+        if len(stream.waiting) >= self._longest:
             stream.due = min(stream.due, now)
         elif stream.waiting:
             started, count = stream.position > stream.unheard, len(self._streams)
@@ -108,15 +110,15 @@ class Code2Wav(Stage):
         """How many frames to decode now, and whether all of the decoder is needed for them."""
         available, unheard = len(stream.waiting), stream.unheard - stream.position
         if (far := unheard - math.ceil(self._seating.reach)) > 0:
-            return min(available, far, LONGEST), False
+            return min(available, far, self._longest), False
         if unheard > 0:
             return min(available, unheard), True
         if not unheard and (first := stream.job.params.initial_codec_chunk_frames):
-            return min(available, first, LONGEST) * (available >= first or stream.input_ended), True
+            return min(available, first, self._longest) * (available >= first or stream.input_ended), True
         if self.graphs:
-            return pacing.frames_to_launch(available, stream.input_ended, len(self._streams), LONGEST), True
-        in_hand = (stream.listener.dry_at - now) * RATE / self._seating.rate
-        return pacing.frames_to_decode(available, stream.input_ended, -unheard, in_hand, LONGEST), True
+            return pacing.frames_to_launch(available, stream.input_ended, len(self._streams), self._longest), True
+        in_hand = (stream.listener.dry_at - now) * self._codec.rate / self._seating.rate
+        return pacing.frames_to_decode(available, stream.input_ended, -unheard, in_hand, self._longest), True
 
     def _soonest(self, ready: dict[_Stream, tuple[int, bool]], now: float) -> _Batch:
         streams = sorted(ready, key=lambda stream: stream.listener.dry_at)
@@ -159,7 +161,7 @@ class Code2Wav(Stage):
         for stream, samples in zip(batch, sound, strict=True):
             if stream.position >= stream.unheard:
                 end = len(stream.waiting) * self._seating.rate
-                stream.play(samples[0 if stream.position else self._seating.blank : end], RATE)
+                stream.play(samples[0 if stream.position else self._seating.blank : end], self._codec.rate)
             stream.position += frames
             del stream.waiting[:frames]
             if not stream.input_ended:

@@ -13,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.initialization import no_init_weights
-from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import DiTTimestepEmbedding, ECAPA_TimeDelayNet
+from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
-from stagemesh.nn.linear import linear, stored
+from stagemesh.nn.linear import linear
 from stagemesh.nn.placement import Placement
-from stagemesh.nn.rotary import Rotary, Turns, turn
+from stagemesh.nn.rotary import Rotary, Turns
 from stagemesh.nn.weights import Weights
+from stagemesh_codec.dit import Dit
 
 TIMES, GUIDANCE = 10, 0.5  # the reference's
 
@@ -43,46 +44,18 @@ class _Blocks(NamedTuple):
     turns: Turns
 
 
-class _Layer:
-    def __init__(self, weights: Weights, config: Any, index: int, times: Tensor, place: Placement) -> None:
-        self.looks_back, self._looks_ahead = index in config.look_backward_layers, index in config.look_ahead_layers
-        self._heads = config.num_attention_heads, config.head_dim
-        self._modulations = stored(weights, place, "attn_norm.linear", biased=True)(times).unflatten(1, (6, -1))
-        # Only the first head is rotated, in neighbouring pairs. Reordering its rows makes those the usual halves.
-        order = torch.arange(config.num_attention_heads * config.head_dim)
-        order[: config.head_dim] = order[: config.head_dim].view(-1, 2).T.flatten()
-        weight, bias = (
-            torch.cat(
-                [weights[f"attn.to_q.{kind}"][order], weights[f"attn.to_k.{kind}"][order], weights[f"attn.to_v.{kind}"]]
-            )
-            for kind in ("weight", "bias")
-        )
-        self._qkv = linear(weight, bias, place)
-        self._out, self._up, self._down = (
-            stored(weights, place, name, biased=True) for name in ("attn.to_out.0", "ff.ff.0", "ff.ff.3")
-        )
-
-    def __call__(self, x: Tensor, time: int, blocks: _Blocks, past: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`x` is [blocks, 2 for guidance, block size, hidden]. Also returns the keys and values."""
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self._modulations[time]
-        qkv = self._qkv(_norm(x, shift, scale)).unflatten(-1, (3, *self._heads))
-        qkv[..., :2, 0, :] = turn(qkv[..., :2, 0, :], blocks.turns)
-        own = qkv[..., 1:, :, :]
-        seen = [(own, blocks.masks[1])]
-        if past is not None:
-            seen.append((torch.cat([own, past]).index_select(0, blocks.before), blocks.masks[0]))
-        if self._looks_ahead:
-            seen.append((own.index_select(0, blocks.after), blocks.masks[2]))
-        keys, values = (torch.cat([kv for kv, _ in seen], 2) if len(seen) > 1 else own).unbind(3)
-        query, keys, values = (part.flatten(0, 1).transpose(1, 2) for part in (qkv[..., 0, :, :], keys, values))
-        heard = F.scaled_dot_product_attention(query, keys, values, torch.cat([mask for _, mask in seen], -1))
-        x = torch.addcmul(x, self._out(heard.transpose(1, 2).reshape(*x.shape[:3], -1)), gate)
-        update = self._down(F.gelu(self._up(_norm(x, mlp_shift, mlp_scale)), approximate="tanh"))
-        return x.addcmul_(update, mlp_gate), own
-
-
-def _norm(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], 1 + scale, shift, 1e-6)
+def _attend(qkv: Tensor, blocks: _Blocks, past: Tensor | None, looks_ahead: bool) -> Tensor:
+    """`qkv` is [blocks, 2 for guidance, block size, 3, heads, dim]."""
+    own = qkv[..., 1:, :, :]
+    seen = [(own, blocks.masks[1])]
+    if past is not None:
+        seen.append((torch.cat([own, past]).index_select(0, blocks.before), blocks.masks[0]))
+    if looks_ahead:
+        seen.append((own.index_select(0, blocks.after), blocks.masks[2]))
+    keys, values = (torch.cat([kv for kv, _ in seen], 2) if len(seen) > 1 else own).unbind(3)
+    query, keys, values = (part.flatten(0, 1).transpose(1, 2) for part in (qkv[..., 0, :, :], keys, values))
+    heard = F.scaled_dot_product_attention(query, keys, values, torch.cat([mask for _, mask in seen], -1))
+    return heard.transpose(1, 2).reshape(*qkv.shape[:3], -1)
 
 
 class Flow:
@@ -94,21 +67,15 @@ class Flow:
             config.block_size // config.repeats,
         )
         with no_init_weights():
-            clock, self._ecapa = DiTTimestepEmbedding(config.hidden_size), ECAPA_TimeDelayNet(config)
+            self._ecapa = ECAPA_TimeDelayNet(config)
         (weights / "input_embed.spk_encoder").fill(self._ecapa).to(*place)
         grid = torch.linspace(0, 1, TIMES)
         grid -= torch.cos(torch.pi / 2 * grid) - 1 + grid
         self._steps = grid.diff().tolist()
         thirds = [torch.stack([a, a + (b - a) * (1 / 3), a + (b - a) * (2 / 3), b]) for a, b in pairwise(grid)]
-        times = F.silu(place((weights / "time_embed").fill(clock).cpu().float()(torch.cat(thirds))))
-        self._layers = [
-            _Layer(weights / "transformer_blocks" / i, config, i, times, place) for i in range(config.num_hidden_layers)
-        ]
-        self._final = stored(weights, place, "norm_out.linear", biased=True)(times).unflatten(1, (2, -1))
-        self._out, self._rotary = (
-            stored(weights, place, "proj_out", biased=True),
-            Rotary.of(config.to_dict(), config.head_dim, place),
-        )
+        self._dit = Dit(weights, config.head_dim, torch.cat(thirds), place)
+        self._back, self._ahead = config.look_backward_layers, config.look_ahead_layers
+        self._rotary = Rotary.of(config.to_dict(), config.head_dim, place)
         # The input is the noisy mel, two vectors of the speaker, and the code. Only the first changes as it is solved.
         sizes = config.mel_dim, config.enc_dim, config.emb_dim, config.enc_emb_dim
         noisy, timbre, code, vector = place(weights["input_embed.proj.weight"]).split_with_sizes(sizes, 1)
@@ -155,16 +122,16 @@ class Flow:
         for window in windows:
             window.past = []
 
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            past = None
+            if layer in self._back:
+                past = torch.stack([next(one, nothing) for one in pasts])
+                for window, last in zip(windows, qkv[..., 1:, :, :].index_select(0, blocks.last_kept), strict=True):
+                    window.past.append(last.clone())
+            return _attend(qkv, blocks, past, layer in self._ahead)
+
         def slope(time: int, mel: Tensor) -> Tensor:
-            x = self._in(mel)[:, None] + condition
-            for layer in self._layers:
-                past = torch.stack([next(one, nothing) for one in pasts]) if layer.looks_back else None
-                x, kv = layer(x, time, blocks, past)
-                if layer.looks_back:
-                    for window, last in zip(windows, kv.index_select(0, blocks.last_kept), strict=True):
-                        window.past.append(last.clone())
-            scale, shift = self._final[time]
-            guided, free = self._out(_norm(x, shift, scale)).unbind(1)
+            guided, free = self._dit(self._in(mel)[:, None] + condition, time, blocks.turns, attend).unbind(1)
             return guided + (guided - free) * GUIDANCE
 
         mel = self._place(torch.cat([window.noise for window in windows]))

@@ -1,4 +1,4 @@
-"""Qwen3's codec as graphs, one for each shape of batch."""
+"""A causal codec as graphs, one for each shape of batch."""
 
 import logging
 
@@ -9,13 +9,13 @@ from stagemesh import platforms
 from stagemesh.nn import graphs
 from stagemesh.nn.kernels import FUSED
 from stagemesh_codec.causal import Rows
+from stagemesh_codec.codec import CausalCodec
 from stagemesh_codec.pacing import ALIKE, CROWD
-from stagemesh_codec.qwen3_codec import LONGEST, Qwen3Codec
 
 log = logging.getLogger(__name__)
 
 
-def record(codec: Qwen3Codec, most_frames: int) -> dict[int, graphs.Graphs]:
+def record(codec: CausalCodec, most_frames: int) -> dict[int, graphs.Graphs]:
     """By the frames of a piece, which are a power of two. Empty if any graph disagrees with the plain decoder."""
     device, spare = codec.place.device, codec.seating.count - 1
     if (platform := platforms.of(device)).graph:
@@ -40,7 +40,7 @@ def record(codec: Qwen3Codec, most_frames: int) -> dict[int, graphs.Graphs]:
         return sound[-1].to(codec.place.dtype)
 
     codec.seating.clear(spare)
-    for frames in (LONGEST >> shift for shift in range(LONGEST.bit_length())):
+    for frames in (codec.longest >> shift for shift in range(codec.longest.bit_length())):
         most = max(1, min(spare, most_frames // frames, CROWD if frames > ALIKE else 64))
         codes = torch.randint(256, (2, frames, codec.groups), generator=generator).to(device)
         sizes = [*(1 << shift for shift in range((most - 1).bit_length())), most]

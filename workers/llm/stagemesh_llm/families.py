@@ -38,3 +38,20 @@ def qwen_omni(config: dict[str, Any]) -> dict[str, StageSpec] | None:
         return None
     thinker = {"thinker": StageSpec("llm", "thinker", output="text")}
     return thinker | speech if config.get("enable_audio_output", True) else thinker
+
+
+def fish(config: dict[str, Any]) -> dict[str, StageSpec] | None:
+    if config.get("model_type") != "fish_qwen3_omni":
+        return None
+    return {"voice": StageSpec("codec", "fish-voice")} | _speech("fish-talker", "fish-code2wav", "voice")
+
+
+def cosyvoice(config: dict[str, Any]) -> dict[str, StageSpec] | None:
+    if config.get("model_type") != "cosyvoice3":
+        return None
+    return {
+        "voice": StageSpec("codec", "cosyvoice-voice"),
+        "talker": StageSpec("llm", "cosyvoice-talker", inputs=["voice"]),
+        "flow": StageSpec("codec", "cosyvoice-flow", inputs=["talker"]),
+        "vocoder": StageSpec("codec", "cosyvoice-vocoder", inputs=["flow"], output="audio"),
+    }

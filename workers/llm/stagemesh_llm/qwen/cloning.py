@@ -9,10 +9,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import MimiConfig
-from transformers.audio_utils import mel_filter_bank
 from transformers.initialization import no_init_weights
 from transformers.models.mimi.modeling_mimi import MimiEncoderModel, MimiSplitResidualVectorQuantizer
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
@@ -20,6 +18,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 from stagemesh.checkpoint import read_json
 from stagemesh.errors import RequestError
 from stagemesh.messages import Params
+from stagemesh.nn.mel import LogMel
 from stagemesh.nn.placement import thread_sharer
 from stagemesh.nn.weights import Weights
 
@@ -83,10 +82,7 @@ class Cloner:
         self._encoder: Any = (others / "encoder").fill(encoder, stored_name).to(device, torch.float32)
         others.finish("decoder.*")
         self._size, self._groups = settings["enc_dim"], tokenizer["encoder_valid_num_quantizers"]
-        rate = settings["sample_rate"]
-        bank = mel_filter_bank(FFT // 2 + 1, settings["mel_dim"], 0, rate / 2, rate, "slaney", "slaney")
-        self._bank = torch.tensor(bank, dtype=torch.float32, device=device)
-        self._window = torch.hann_window(FFT, device=device)
+        self._device, self._mel = device, LogMel(settings["sample_rate"], FFT, HOP, settings["mel_dim"], device)
         self._thread, self._share_cores = ThreadPoolExecutor(1), thread_sharer(cores, None)
         self._known: dict[tuple[bytes, bool], Future[Clone]] = {}
 
@@ -109,15 +105,8 @@ class Cloner:
     @torch.inference_mode()
     def _encode(self, samples: Tensor, continues: bool) -> Clone:
         self._share_cores(spare=1)
-        samples = samples.to(self._bank.device)[None]
-        return Clone(self._vector(samples), self._frames(samples) if continues else [])
-
-    def _vector(self, samples: Tensor) -> Tensor:
-        padded = F.pad(samples, ((FFT - HOP) // 2,) * 2, "reflect")
-        spectrum = torch.stft(padded, FFT, HOP, window=self._window, center=False, return_complex=True)
-        magnitude = (torch.view_as_real(spectrum).square().sum(-1) + 1e-9).sqrt()
-        vector: Tensor = self._speaker((magnitude.transpose(1, 2) @ self._bank).clamp(min=1e-5).log())[0]
-        return vector
+        samples = samples.to(self._device)[None]
+        return Clone(self._speaker(self._mel(samples))[0], self._frames(samples) if continues else [])
 
     def _frames(self, samples: Tensor) -> list[list[int]]:
         model = self._encoder["model"]

@@ -8,7 +8,7 @@ import torch
 
 from stagemesh.checkpoint import read_json
 from stagemesh.nn.decoder import HEAD_NORMS, Decoder
-from stagemesh.nn.linear import stored
+from stagemesh.nn.linear import Linear, stored
 from stagemesh.nn.placement import Placement
 from stagemesh.nn.weights import Weights
 from stagemesh_llm.talker.model import Talker, text_projection
@@ -39,10 +39,19 @@ def qwen3_talker(
     """Qwen3-TTS and Qwen3-Omni differ here only in their decoder's layers."""
     table, text = weights["model.codec_embedding.weight"], config.get("text_config", config)
     place = Placement.choose(options.own_device, options.dtype, table.dtype)
-    predictor = Predictor(weights / "code_predictor", config["code_predictor_config"], place(table), place)
+    inner, own = weights / "code_predictor", config["code_predictor_config"]
+    later = range(own["num_code_groups"] - 1)
+    tables = [place(table), *(place(inner[f"model.codec_embedding.{i}.weight"]) for i in later)]
+    narrow: Linear = lambda x: x  # noqa: E731
+    if table.shape[1] != own["hidden_size"]:
+        narrow = stored(inner, place, "small_to_mtp_projection", biased=True)
+    predictor = Predictor(
+        Decoder(inner / "model", own, place, HEAD_NORMS), own, place, list(map(narrow, tables[:-1])),
+        [stored(inner, place, f"lm_head.{i}") for i in later], narrow,
+    )  # fmt: skip
     return Talker(
         place, text, Decoder(weights / "model", text, place, (*HEAD_NORMS, *parts)),
-        stored(weights, place, "codec_head"), predictor.table[: len(table)],
-        text_projection(weights / "text_projection", place), filler, predictor,
-        codes=predictor.vocabulary, ends=[config["codec_eos_token_id"]], frame_rate=12.5, defaults=defaults,
+        stored(weights, place, "codec_head"), tables, predictor, codes=predictor.vocabulary,
+        ends=[config["codec_eos_token_id"]], frame_rate=12.5, defaults=defaults,
+        project=text_projection(weights / "text_projection", place), filler=filler,
     )  # fmt: skip

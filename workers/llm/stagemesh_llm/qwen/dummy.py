@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from stagemesh.dummy import Shapes, Size, pick, write_json
@@ -104,3 +105,11 @@ def write_tokenizer(folder: Path, added: str, media: Mapping[str, str]) -> None:
     write_json(
         folder / "tokenizer_config.json", config | {"unk_token": None, "bos_token": None, "model_max_length": 131072}
     )
+
+
+def write_one_file_tokenizer(folder: Path, added: Sequence[str]) -> None:
+    write_tokenizer(folder, " ".join(added), {})
+    Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": added[2]})
+    for file in "vocab.json", "merges.txt":
+        (folder / file).unlink()

@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import Qwen3Config, Qwen3Model, Qwen3OmniMoeCode2Wav
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
-from stagemesh.dummy import Layout, Shapes, Size, choose_variant, pick, recipes, write_json
+from stagemesh.dummy import Layout, Shapes, Size, biased, choose_variant, pick, recipes, write_json
 from stagemesh_llm.qwen import cloning, dummy
 from stagemesh_llm.qwen.dummy import Json, shapes_of
 from stagemesh_llm.qwen.tts import TASK_TYPES
@@ -26,10 +26,6 @@ SAMPLING = {
 }  # fmt: skip
 
 
-def _linear(name: str, outputs: int, inputs: int, *width: int) -> Shapes:
-    return {f"{name}.weight": (outputs, inputs, *width), f"{name}.bias": (outputs,)}
-
-
 def _layers(config: Json, prefix: str) -> Shapes:
     shapes = shapes_of(lambda: Qwen3Model(Qwen3Config(**config | {"rope_scaling": None})), prefix)
     del shapes[f"{prefix}embed_tokens.weight"]
@@ -39,14 +35,14 @@ def _layers(config: Json, prefix: str) -> Shapes:
 def _talker(config: Json) -> Shapes:
     hidden, text, inner = config["hidden_size"], config["text_hidden_size"], config["code_predictor_config"]
     shapes = _layers(config, "model.") | _layers(inner, "code_predictor.model.")
-    shapes |= _linear("text_projection.linear_fc1", text, text) | _linear("text_projection.linear_fc2", hidden, text)
+    shapes |= biased("text_projection.linear_fc1", text, text) | biased("text_projection.linear_fc2", hidden, text)
     shapes |= dict.fromkeys(("model.codec_embedding.weight", "codec_head.weight"), (config["vocab_size"], hidden))
     shapes["model.text_embedding.weight"] = config["text_vocab_size"], text
     for i in range(config["num_code_groups"] - 1):
         shapes[f"code_predictor.model.codec_embedding.{i}.weight"] = inner["vocab_size"], hidden
         shapes[f"code_predictor.lm_head.{i}.weight"] = inner["vocab_size"], inner["hidden_size"]
     if inner["hidden_size"] != hidden:
-        shapes |= _linear("code_predictor.small_to_mtp_projection", inner["hidden_size"], hidden)
+        shapes |= biased("code_predictor.small_to_mtp_projection", inner["hidden_size"], hidden)
     return {f"talker.{name}": shape for name, shape in shapes.items()}
 
 
@@ -59,10 +55,10 @@ def _decoder(config: Json) -> Shapes:
     hidden, latent, book = config["hidden_size"], config["latent_dim"], config["codebook_dim"]
     shapes = {name: shape for name, shape in omni(latent).items() if name.startswith(("upsample", "decoder"))}
     shapes |= {name: shape for name, shape in omni(hidden).items() if name.startswith("pre_transformer")}
-    shapes |= _linear("pre_transformer.input_proj", hidden, latent) | _linear(
+    shapes |= biased("pre_transformer.input_proj", hidden, latent) | biased(
         "pre_transformer.output_proj", latent, hidden
     )
-    shapes |= _linear("pre_conv.conv", latent, book, 3)
+    shapes |= biased("pre_conv.conv", latent, book, 3)
     for part, count in ("quantizer.rvq_first", 1), ("quantizer.rvq_rest", config["num_quantizers"] - 1):
         shapes |= {
             f"{part}.input_proj.weight": (book // 2, book, 1),

@@ -145,7 +145,14 @@ class Qwen3OmniTalker(_OmniTalker):
         # A template may go on past the role, with an empty thought for example. That counts as the reply's start.
         rows = [*self._words[prompted.ids[starts[-1] :]].float(), first]
         opening = talker.project(
-            torch.stack([*rows[:3], *[talker.filler] * 4, self._row(config["tts_bos_token_id"]), rows[3]])
+            torch.stack(
+                [
+                    *rows[:3],
+                    *[self._row(config["tts_pad_token_id"])] * 4,
+                    self._row(config["tts_bos_token_id"]),
+                    rows[3],
+                ]
+            )
         )
         track = [own[f"codec_{name}_id"] for name in ("nothink", "think_bos", "think_eos")]
         opening[3:] += talker.table[[*track, own["speaker_id"][voice], own["codec_pad_id"], own["codec_bos_id"]]]
@@ -179,9 +186,8 @@ class Qwen25OmniTalker(_OmniTalker):
         project = linear(narrow["weight"], narrow["bias"], place)
         talker = Talker(
             place, own, Decoder(weights / "talker.model", own, place, BIASES),
-            stored(weights, place, "talker.codec_head"),
-            place(table) @ place(narrow["weight"]).T, lambda rows: project(place(rows)),
-            self._row(own["tts_text_pad_token_id"]), None,
+            stored(weights, place, "talker.codec_head"), [place(table) @ place(narrow["weight"]).T], None,
+            project=lambda rows: project(place(rows)), filler=self._row(own["tts_text_pad_token_id"]),
             codes=config["token2wav_config"]["dit_config"]["num_embeds"] + 1,
             ends=ends, frame_rate=50, defaults=defaults, penalised=ends[:1],
         )  # fmt: skip

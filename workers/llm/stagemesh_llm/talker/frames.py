@@ -20,7 +20,7 @@ from stagemesh_llm.native.attention import Cache
 from stagemesh_llm.native.scheduler import PAGE, Slot, Span
 from stagemesh_llm.native.stepper import Stepper
 from stagemesh_llm.talker.model import Talker
-from stagemesh_llm.talker.sampling import Choose, Chooser, Rule, noise_offsets, noise_table
+from stagemesh_llm.talker.sampling import RECENT, Choose, Chooser, Rule, noise_offsets, noise_table
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,9 @@ class Stream(Slot):
     seed: int
     first: Rule  # for a frame's first code
     rest: Rule
+    again: Rule | None = None  # for a first code that repeats, if it is to be drawn again
     penalty: float
+    least_frames: int = 0
     frames: list[list[int]]
     begun: int = 0  # frames, with any that the device is still making
 
@@ -53,6 +55,7 @@ class Frames:
         # The last seat is for the rows that pad a batch.
         self._seen = torch.zeros(slots + 1, vocabulary, dtype=torch.bool, device=self._device)
         self._last = torch.zeros(slots + 1, talker.groups, dtype=torch.int64, device=self._device)
+        self._recent = torch.full((slots + 1, RECENT), -1, device=self._device)
         self.graphs: graphs.Graphs | None = None
         if recorded:
             self.stepper.record(recorder := graphs.Recorder(self._device), slots, talker.table)
@@ -64,6 +67,9 @@ class Frames:
             self._seen[stream.seat, earlier] = True
         if stream.frames:
             self._last[stream.seat] = self._talker.place.indices(stream.frames[-1])
+        if redraw := self._talker.redraw:
+            recent = [-1] * RECENT + [frame[0] for frame in stream.frames[redraw.start :] if stream.again]
+            self._recent[stream.seat] = self._talker.place.indices(recent[-RECENT:])
 
     def embed(self, frames: Sequence[tuple[Stream, int]]) -> Tensor:
         """Of streams' frames, by their number."""
@@ -86,27 +92,46 @@ class Frames:
         if self.graphs:
             return graphs.later(self.graphs(hidden, *settings)[0])
         numbers, indices = (part.to(self._device) for part in settings)
-        first = Chooser(numbers[:, :3], max(stream.first.top_k for stream in streams), self._noise)
-        rest = Chooser(numbers[:, 3:6], max(stream.rest.top_k for stream in streams), self._noise)
-        return self._choose(hidden, numbers, indices, first, rest).cpu
+        kinds = zip(*((s.first, s.rest, s.again or s.first) for s in streams), strict=True)
+        choosers = [
+            Chooser(columns, max(rule.top_k for rule in rules), self._noise, self._talker.nucleus)
+            for columns, rules in zip(self._rules(numbers), kinds, strict=False)
+        ]
+        return self._choose(hidden, numbers, indices, choosers).cpu
 
     def _settings(self, streams: list[Stream]) -> tuple[Tensor, Tensor]:
-        least = self._talker.least_frames
-        numbers = [(*s.first, *s.rest, s.penalty, NEVER * (s.begun < least)) for s in streams]
-        offsets = noise_offsets([s.seed for s in streams], [s.begun for s in streams], self._talker.groups)
+        start = self._talker.redraw.start if self._talker.redraw else 0
+        numbers = [
+            (s.penalty, NEVER * (s.begun < s.least_frames), bool(s.again) and s.begun >= start, *s.first, *s.rest,
+             *(s.again or s.first))
+            for s in streams
+        ]  # fmt: skip
+        offsets = noise_offsets([s.seed for s in streams], [s.begun for s in streams], self._talker.groups + 1)
         seats = torch.tensor([stream.seat for stream in streams])
         return torch.from_numpy(np.array(numbers, np.float32)), torch.cat([seats[:, None], offsets], 1)
 
+    def _rules(self, numbers: Tensor) -> Sequence[Tensor]:
+        """For a frame's first code, for the rest, and for a second draw."""
+        return [numbers[:, at : at + 3] for at in range(3, 12 if self._talker.redraw else 9, 3)]
+
     def _choose(
-        self, hidden: Tensor, numbers: Tensor, indices: Tensor, first: Choose, rest: Choose, fused: bool = False
+        self, hidden: Tensor, numbers: Tensor, indices: Tensor, choosers: Sequence[Choose], fused: bool = False
     ) -> Tensor:
-        penalty, end_bias, seats = numbers[:, 6:7], numbers[:, 7:], indices[:, 0]
+        penalty, end_bias, seats = numbers[:, :1], numbers[:, 1:2], indices[:, 0]
         logits, seen = self._talker.head(hidden).float(), self._seen.index_select(0, seats)
         logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
-        codes = first(logits.add_(self._banned).addcmul_(end_bias, self._is_end), indices[:, 1:2])
+        codes = choosers[0](logits.add_(self._banned).addcmul_(end_bias, self._is_end), indices[:, 1:2])
+        if redraw := self._talker.redraw:
+            recent = self._recent.index_select(0, seats)
+            repeats = (recent == codes).any(1, True)
+            if fused or repeats.any():
+                again = choosers[2](logits.scatter(1, codes, NEVER) if redraw.other else logits, indices[:, -1:])
+                codes = torch.where(repeats, again, codes)
+            counted = torch.where(numbers[:, 2:3] > 0, codes, -1)
+            self._recent.index_copy_(0, seats, torch.cat([recent[:, 1:], counted], 1))
         self._seen.index_copy_(0, seats, seen.scatter_(1, codes, True))
         if predictor := self._talker.predictor:
-            codes = predictor(hidden, codes, rest, indices[:, 2:], fused)
+            codes = predictor(hidden, codes, choosers[1], indices[:, 2:-1], fused)
         self._last.index_copy_(0, seats, codes)
         return codes.masked_fill_(logits[:, :1].isnan(), OVERFLOW)
 
@@ -114,9 +139,11 @@ class Frames:
         """Records a graph for each size of batch, and keeps them only if each agrees with the plain step."""
         from stagemesh_llm.talker.fused import FusedChooser
 
+        nucleus = self._talker.nucleus
+
         def step(hidden: Tensor, numbers: Tensor, indices: Tensor) -> graphs.Tensors:
-            first, rest = (FusedChooser(rules, self._noise) for rules in (numbers[:, :3], numbers[:, 3:6]))
-            return (self._choose(hidden, numbers, indices, first, rest, fused=True),)
+            choosers = [FusedChooser(rules, self._noise, nucleus) for rules in self._rules(numbers)]
+            return (self._choose(hidden, numbers, indices, choosers, fused=True),)
 
         greedy, generator = Rule(1, 1, 2), torch.Generator().manual_seed(0)
         hidden = self._talker.place(torch.randn(slots, self._talker.table.shape[1], generator=generator))
@@ -127,7 +154,8 @@ class Frames:
         rules = torch.tensor([greedy, Rule(1.1, 50, 2), Rule(0.7, 2048, 0.8), Rule(2, 20, 0.5)], device=self._device)
         logits = torch.randn(4, 2048, generator=generator).to(self._device)
         drawn = logits, noise_offsets(range(4), range(4), 1).to(self._device)
-        if FusedChooser(rules, self._noise)(*drawn).equal(Chooser(rules, 2048, self._noise)(*drawn)) and all(
+        expected = Chooser(rules, 2048, self._noise, nucleus)(*drawn)
+        if FusedChooser(rules, self._noise, nucleus)(*drawn).equal(expected) and all(
             self._follows(recorded, *(part[:size] for part in given)) for size in recorded.sizes
         ):
             self.graphs = recorded
@@ -145,5 +173,5 @@ class Frames:
             gaps.append((logits.amax(1, True) - logits.gather(1, codes.clamp_(min=0))).mean() / spread)
             return codes
 
-        self._choose(given[0], given[1], given[2], follow, follow)
+        self._choose(given[0], given[1], given[2], [follow] * 2)
         return bool(torch.stack(gaps).mean() < (1e-3 if given[0].dtype == torch.float32 else 0.05))

@@ -7,6 +7,7 @@ from torch import Tensor
 from stagemesh.nn.decoder import Norm
 from stagemesh.nn.kernels import Fused, overlaps, take_turn
 from stagemesh.nn.rotary import Turns
+from stagemesh_llm.talker.sampling import Nucleus
 
 WARPS = 2
 
@@ -24,7 +25,7 @@ def _floor(bits: tl.tensor, weights: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 @triton.jit
 def choose(
     out: tl.tensor, logits: tl.tensor, rules: tl.tensor, offsets: tl.tensor, noise: tl.tensor, stride: int,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, NUCLEUS: tl.constexpr, launch_pdl: tl.constexpr,
 ) -> None:  # fmt: skip
     """In place of a sort, it finds the least weight that top-k and top-p keep."""
     take_turn(launch_pdl)
@@ -33,24 +34,32 @@ def choose(
     scores = tl.load(logits + row * SIZE + codes, codes < SIZE, -float("inf")).to(tl.float32)
     if top_k > 1:
         weights = tl.exp((scores - tl.max(scores, 0)) * sharpness)
-        bits = weights.to(tl.int32, bitcast=True)
+        bits, shares = weights.to(tl.int32, bitcast=True), weights
         if top_k < SIZE:  # ties with the last are kept, as in transformers
             weights = tl.where(bits >= _floor(bits, tl.full((BLOCK,), 1, tl.float32), top_k - 0.5), weights, 0)
         if top_p < 1:
-            weights = tl.where(bits >= _floor(bits, weights, top_p * tl.sum(weights, 0)), weights, 0)
+            if NUCLEUS == 0:
+                shares = weights
+            if NUCLEUS == 2:
+                shares = tl.exp(scores - tl.max(scores, 0))
+            bits = shares.to(tl.int32, bitcast=True)
+            floor = _floor(bits, shares, top_p * tl.sum(shares, 0))
+            if NUCLEUS == 2:
+                floor = tl.minimum(floor + 1, tl.max(bits, 0))
+            weights = tl.where(bits >= floor, weights, 0)
         scores = weights / tl.load(noise + tl.load(offsets + row * stride) + codes, codes < SIZE, 1)
     tl.store(out + row, tl.argmax(tl.where(scores == scores, scores, -float("inf")), 0))  # NaN too must give a code
 
 
 class FusedChooser:
-    def __init__(self, rules: Tensor, noise: Tensor) -> None:
-        self._rules, self._noise = rules.contiguous(), noise
+    def __init__(self, rules: Tensor, noise: Tensor, nucleus: Nucleus = Nucleus.OF_TOP_K) -> None:
+        self._rules, self._noise, self._nucleus = rules.contiguous(), noise, int(nucleus)
 
     def __call__(self, logits: Tensor, offsets: Tensor) -> Tensor:
         (rows, size), out = logits.shape, offsets.new_empty(offsets.shape)
         given = logits.contiguous(), self._rules, offsets, self._noise, offsets.stride(0)
         block, warps = triton.next_power_of_2(size), 4 if size <= 4096 else 16
-        choose[(rows,)](out, *given, size, block, launch_pdl=overlaps(out.device), num_warps=warps)
+        choose[(rows,)](out, *given, size, block, self._nucleus, launch_pdl=overlaps(out.device), num_warps=warps)
         return out
 
 
@@ -60,8 +69,10 @@ def _turned(
 ) -> tl.tensor:
     own, other = head * DIM + tl.arange(0, DIM)[None, :], head * DIM + (tl.arange(0, DIM)[None, :] + DIM // 2) % DIM
     given, rolled = tl.load(token + own).to(tl.float32), tl.load(token + other).to(tl.float32)
-    shrink = tl.rsqrt(tl.sum(given * given, 1) / DIM + eps)[:, None]
-    return (given * tl.load(gains + own) * cos + rolled * tl.load(gains + other) * sin) * shrink
+    if gains is not None:
+        shrink = tl.rsqrt(tl.sum(given * given, 1) / DIM + eps)[:, None]
+        given, rolled = given * tl.load(gains + own) * shrink, rolled * tl.load(gains + other) * shrink
+    return given * cos + rolled * sin
 
 
 @triton.jit(do_not_specialize=["seen"])
@@ -104,7 +115,6 @@ class FramePass(Fused):
         self._cache, self._seen, self._turns = cache, seen, turns
 
     def turn(self, qk: Tensor, norm: Norm | None, turns: Turns) -> Tensor:
-        assert norm
         self._norm = norm
         return qk
 
@@ -112,8 +122,9 @@ class FramePass(Fused):
         """The three are parts of one product, which begins where `query` does."""
         (tokens, heads, _), (_, rows, kv_heads, _, places, dim) = query.shape, self._cache.shape
         out = query.new_empty(tokens, heads * dim)
+        gains, eps = (self._norm.weight, self._norm.eps) if self._norm else (None, 0.0)
         frame_attention[rows, kv_heads](
-            out, query, self._cache[layer], self._norm.weight, *self._turns, self._norm.eps, self._seen,
+            out, query, self._cache[layer], gains, *self._turns, eps, self._seen,
             tokens // rows, kv_heads, heads // kv_heads, places, dim, launch_pdl=overlaps(out.device), num_warps=WARPS,
         )  # fmt: skip
         return out

@@ -1,9 +1,11 @@
 """What a family gives the talker engine: its networks, and for each request what to say."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import InitVar, dataclass, field
+from itertools import accumulate
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from stagemesh.nn.linear import Linear, stored
 from stagemesh.nn.placement import Placement
 from stagemesh.nn.weights import Weights
 from stagemesh_llm.talker.predictor import Predictor
+from stagemesh_llm.talker.sampling import Nucleus, Redraw
 
 
 def text_projection(weights: Weights, place: Placement) -> Linear:
@@ -28,25 +31,28 @@ class Talker:
     config: Mapping[str, Any]  # the decoder's
     decoder: Decoder
     head: Linear
-    table: Tensor  # of the first code of a frame
-    project: Linear  # from rows of text to inputs
-    filler: Tensor  # the row for every frame after the text
+    tables: InitVar[Sequence[Tensor]]  # the embeddings of each code of a frame
     predictor: Predictor | None
     codes: int  # higher ids are not sound, and only `ends` may be chosen among them
     ends: list[int]
     frame_rate: float
     defaults: dict[str, Any]  # for each sampling parameter
+    project: Linear = lambda rows: rows  # from rows of text to inputs
+    filler: Tensor | None = None  # the row for every frame after the text; none if the prompt holds it all
     least_frames: int = 0
     penalised: list[int] = field(default_factory=list)  # counted as repeats from the start
+    nucleus: Nucleus = Nucleus.OF_TOP_K
+    redraw: Redraw | None = None
 
-    @property
-    def groups(self) -> int:
-        return len(self.predictor.offsets) if self.predictor else 1
+    def __post_init__(self, tables: Sequence[Tensor]) -> None:
+        self._every, self.groups = torch.cat([self.place(table) for table in tables]), len(tables)
+        self._offsets = self.place.indices([0, *accumulate(map(len, tables[:-1]))])
+        self.table = self._every[: len(tables[0])]
 
     def embed(self, frames: Tensor) -> Tensor:
         if not self.predictor:
             return F.embedding(frames[:, 0], self.table)
-        return F.embedding(frames + self.predictor.offsets, self.predictor.table).sum(1)
+        return F.embedding(frames + self._offsets, self._every).sum(1)
 
 
 @dataclass(eq=False)
@@ -57,4 +63,5 @@ class Script:
     positions: Tensor | None = None  # [tokens, 3], where they are not simply 0, 1, 2 and so on
     text: list[Tensor] = field(default_factory=list)  # one row for each frame
     tokens: int = 0  # how many are to be spoken, wherever they stand
+    least_frames: int = 0
     opening: Codes | None = None  # what the codec needs before the first frame

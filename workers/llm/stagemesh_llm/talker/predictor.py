@@ -1,6 +1,6 @@
 """The code predictor: a small decoder that fills in the rest of a frame, one code after another, for a whole batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,29 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stagemesh.nn.decoder import HEAD_NORMS, PLAIN, Attend, Decoder, Ops
-from stagemesh.nn.linear import Linear, stored
+from stagemesh.nn.decoder import PLAIN, Attend, Decoder, Ops
+from stagemesh.nn.linear import Linear
 from stagemesh.nn.placement import Placement
 from stagemesh.nn.rotary import Rotary
-from stagemesh.nn.weights import Weights
 from stagemesh_llm.talker.sampling import Choose
 
 
 class Predictor:
-    def __init__(self, weights: Weights, config: Mapping[str, Any], first_table: Tensor, place: Placement) -> None:
-        later = range(config["num_code_groups"] - 1)
+    def __init__(
+        self, decoder: Decoder, config: Mapping[str, Any], place: Placement, tables: Sequence[Tensor],
+        heads: Sequence[Linear], narrow: Linear = lambda x: x,
+    ) -> None:  # fmt: skip
+        """Each later code has a head, and a table for the code before it. `narrow` is for the talker's states."""
         self.vocabulary: int = config["vocab_size"]
-        self.table = torch.cat([first_table, *(place(weights[f"model.codec_embedding.{i}.weight"]) for i in later)])
-        starts = [len(first_table) + i * self.vocabulary for i in later]
-        self.offsets = place.indices([0, *starts])
-        self._decoder = Decoder(weights / "model", config, place, HEAD_NORMS)
-        self._heads = [stored(weights, place, f"lm_head.{i}") for i in later]
-        self._narrow: Linear = lambda x: x
-        if first_table.shape[1] != config["hidden_size"]:
-            self._narrow = stored(weights, place, "small_to_mtp_projection", biased=True)
-        self._tables = self._narrow(self.table).tensor_split(starts)
-        positions = torch.arange(len(self.offsets), device=place.device)
-        self._cos, self._sin = Rotary.of(config, self._decoder.shape.head_dim, place)(positions)
+        self._decoder, self._tables, self._heads, self._narrow = decoder, tables, heads, narrow
+        positions = torch.arange(len(heads) + 1, device=place.device)
+        self._cos, self._sin = Rotary.of(config, decoder.shape.head_dim, place)(positions)
 
     def __call__(self, hidden: Tensor, first: Tensor, choose: Choose, offsets: Tensor, fused: bool) -> Tensor:
         """From the talker's states [rows, hidden] and its codes [rows, 1] to frames [rows, groups]."""
@@ -48,7 +42,7 @@ class Predictor:
 
     def _plain_passes(self, hidden: Tensor) -> list[tuple[Attend, Ops]]:
         rows, (layers, _, kv_heads, dim) = len(hidden), self._decoder.shape
-        cache = hidden.new_empty(layers, 2, len(self.offsets), rows, kv_heads, dim)
+        cache = hidden.new_empty(layers, 2, len(self._cos), rows, kv_heads, dim)
         kept = [(keys, values, keys.permute(1, 2, 0, 3), values.permute(1, 2, 0, 3)) for keys, values in cache]
 
         def attend_two(layer: int, *qkv: Tensor) -> Tensor:
@@ -64,13 +58,13 @@ class Predictor:
             heard = F.scaled_dot_product_attention(grouped, all_keys.narrow(2, 0, seen), all_values.narrow(2, 0, seen))
             return heard.reshape(rows, -1)
 
-        later = (partial(attend, seen) for seen in range(3, len(self.offsets) + 1))
+        later = (partial(attend, seen) for seen in range(3, len(self._cos) + 1))
         return [(attend_two, PLAIN), *((one, PLAIN) for one in later)]
 
     def _fused_passes(self, hidden: Tensor) -> list[tuple[Attend, Ops]]:
         from stagemesh_llm.talker.fused import FramePass
 
-        (layers, _, kv_heads, dim), groups = self._decoder.shape, len(self.offsets)
+        (layers, _, kv_heads, dim), groups = self._decoder.shape, len(self._cos)
         cache = hidden.new_empty(layers, len(hidden), kv_heads, 2, 1 << (groups - 1).bit_length(), dim)
         passes = [FramePass(cache, seen, (self._cos, self._sin)) for seen in (0, *range(2, groups))]
         return [(one.attend, one) for one in passes]

@@ -55,6 +55,7 @@ class _Speech(Stream):
 class TalkerStage(Stage):
     """A family loads its networks, and writes each request's `Script` from that request's input."""
 
+    FILE = ""  # of its weights, where they are not simply those of the checkpoint's folder
     WEIGHTS: ClassVar[tuple[str, ...]] = ("talker.",)  # the prefixes of what it keeps on its device
 
     @abstractmethod
@@ -68,10 +69,10 @@ class TalkerStage(Stage):
     def __init__(self, context: Context) -> None:
         options, path, budget = context.options(TalkerOptions), context.model_path(), placement.budget(context)
         with torch.inference_mode():
-            self.talker = talker = self.load(path, Weights.open(path, options.own_device), options)
+            self.talker = talker = self.load(path, Weights.open(path / self.FILE, options.own_device), options)
             size = cache_size(talker.decoder.shape, talker.place, options.slots, options.cache_mb, budget)
             self.frames = Frames(talker, options.slots, size, graphs.wanted(options.graphs, talker.place))
-            self._filler = talker.project(talker.filler[None])
+            self._filler = None if talker.filler is None else talker.project(talker.filler[None])
         own = *self.description.parameters, "min_tokens", "stop_token_ids"
         self.description = msgspec.structs.replace(self.description, parameters=own)
         self.slots, self._defaults = options.slots, options.defaults.given()
@@ -81,6 +82,7 @@ class TalkerStage(Stage):
         prefill = options.prefill_tokens or (128 if talker.place.is_cpu else 4096)
         self._scheduler = Scheduler[_Speech](self.frames.cache.pages, prefill)
         self._share_cores = placement.thread_sharer(context.cores, options.threads)
+        self.spare = int(bool(talker.predictor))  # the references of such models spend their last token on the end
         self._free = list(reversed(range(self.slots)))
         self._speeches: dict[Job, _Speech] = {}
         self.runs_ahead = bool(self.frames.graphs)  # a step is begun before the last one's frames are read
@@ -88,7 +90,8 @@ class TalkerStage(Stage):
 
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
-        return placement.claim(context, context.options(TalkerOptions), context.model_path(), cls.WEIGHTS, caches=True)
+        path = context.model_path() / cls.FILE
+        return placement.claim(context, context.options(TalkerOptions), path, cls.WEIGHTS, caches=True)
 
     @property
     def cache_pages(self) -> int:
@@ -104,19 +107,19 @@ class TalkerStage(Stage):
         if set(asked.get("stop_token_ids", ())) - set(talker.ends):
             raise RequestError(f"This talker stops only at {sorted(talker.ends)}.", "stop_token_ids")
         first = rest = Rule.of(values["temperature"], values["top_k"], values["top_p"], len(talker.table))
+        again = None
+        if (redraw := talker.redraw) and values["temperature"]:
+            again = Rule.of(1, 0 if redraw.other else values["top_k"], redraw.top_p, len(talker.table))
         if talker.predictor:
-            temperature = values["subtalker_temperature"]
+            later = {key: values.get(f"subtalker_{key}", values[key]) for key in ("temperature", "top_k", "top_p")}
             if not values["temperature"]:  # greedy means the whole frame, unless more is said
-                temperature = asked.get("subtalker_temperature", 0)
-            rest = Rule.of(
-                temperature, values["subtalker_top_k"], values["subtalker_top_p"], talker.predictor.vocabulary
-            )
+                later["temperature"] = asked.get("subtalker_temperature", 0)
+            rest = Rule.of(**later, vocabulary=talker.predictor.vocabulary)
         frames = [f for chunk in job.history if isinstance(chunk, Codes) and not chunk.silent for f in chunk.frames]
-        # As in the references, a model with a code predictor spends its last token on the end.
-        most = values["max_new_tokens"] - bool(talker.predictor)
+        most = values["max_new_tokens"] - self.spare
         self._speeches[job] = _Speech(
-            0, job=job, seat=-1, seed=job.seed, first=first, rest=rest, penalty=values["repetition_penalty"],
-            frames=frames, begun=len(frames), most_frames=most,
+            0, job=job, seat=-1, seed=job.seed, first=first, rest=rest, again=again,
+            penalty=values["repetition_penalty"], frames=frames, begun=len(frames), most_frames=most,
         )  # fmt: skip
 
     def drop(self, job: Job) -> None:
@@ -135,8 +138,7 @@ class TalkerStage(Stage):
         if chunk is None:
             speech.input_ended = True
             if not job.params.max_new_tokens:
-                seconds = LEAST_SECONDS + SECONDS_PER_TOKEN * speech.script.tokens
-                speech.most_frames = min(speech.most_frames, math.ceil(seconds * self.talker.frame_rate))
+                speech.most_frames = min(speech.most_frames, self.bound(speech.script.tokens))
         if speech.script.prompt is not None:
             if not speech.started:
                 self._start(speech, len(speech.script.prompt))
@@ -145,6 +147,14 @@ class TalkerStage(Stage):
                 self._finish(speech)
         elif speech.input_ended:
             job.finish()
+
+    def bound(self, tokens: int) -> int:
+        """The most frames that a text may take."""
+        return math.ceil((LEAST_SECONDS + SECONDS_PER_TOKEN * tokens) * self.talker.frame_rate)
+
+    def announce(self, job: Job, frames: int) -> None:
+        if job.task == "speech":
+            job.emit(Cutoff(frames / self.talker.frame_rate))
 
     def _start(self, speech: _Speech, length: int) -> None:
         job, script, room = speech.job, speech.script, self.frames.context_length - length
@@ -156,8 +166,8 @@ class TalkerStage(Stage):
         plain = torch.arange(float(length))[:, None].expand(-1, 3)
         speech.positions = plain if script.positions is None else script.positions
         speech.shift = float(speech.positions.max()) + 1 - length
-        if job.task == "speech":
-            job.emit(Cutoff(speech.most_frames / self.talker.frame_rate))
+        speech.least_frames = max(self.talker.least_frames, script.least_frames)
+        self.announce(job, speech.most_frames)
         if script.opening:
             job.emit(script.opening)
         job.skip(sum(isinstance(chunk, Codes) and bool(chunk.frames) and not chunk.silent for chunk in job.history))
@@ -192,11 +202,13 @@ class TalkerStage(Stage):
         x = self.talker.table[:0]
         positions = torch.tensor([s.prompt_length + k + s.shift for s, k in later])[:, None].expand(-1, 3)
         if later:
+            x = self.frames.embed(later)
+        if later and self._filler is not None:
             text = self._filler.expand(len(later), -1)
             if words := {row: s.script.text[k] for row, (s, k) in enumerate(later) if k < len(s.script.text)}:
                 rows = self.talker.project(torch.stack([*words.values()]))
                 text = text.index_copy(0, self.talker.place.indices([*words]), rows)
-            x = self.frames.embed(later).add_(text)
+            x.add_(text)
         if len(later) == sum(end - start for _, start, end in spans):
             return x, positions
         # Most spans are one frame, and come first.

@@ -1,0 +1,46 @@
+"""Other ways to store a decoder, read as transformers' way."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagemesh.nn.rotary import unpaired
+from stagemesh.nn.weights import Weights
+
+_FISH = {
+    "input_layernorm.weight": "attention_norm.weight", "post_attention_layernorm.weight": "ffn_norm.weight",
+    "self_attn.o_proj.weight": "attention.wo.weight", "mlp.gate_proj.weight": "feed_forward.w1.weight",
+    "mlp.up_proj.weight": "feed_forward.w3.weight", "mlp.down_proj.weight": "feed_forward.w2.weight",
+    "self_attn_layer_scale.scale": "attention_layer_scale.gamma", "mlp_layer_scale.scale": "ffn_layer_scale.gamma",
+}  # fmt: skip
+
+
+def from_fish(weights: Weights, given: Mapping[str, Any]) -> tuple[Weights, dict[str, Any]]:
+    """Fish Speech's decoders and their configs: one matrix for queries, keys and values, which turn in pairs."""
+    heads, kv_heads, dim = given["n_head"], given["n_local_heads"], given["head_dim"]
+    config = {
+        "num_hidden_layers": given["n_layer"], "num_attention_heads": heads, "num_key_value_heads": kv_heads,
+        "head_dim": dim, "rms_norm_eps": given["norm_eps"], "rope_theta": given["rope_base"],
+        "rope_rounding": torch.bfloat16,
+    }  # fmt: skip
+
+    def part(layer: Weights, index: int) -> Tensor:
+        rows = layer["attention.wqkv.weight"].split_with_sizes([heads * dim, kv_heads * dim, kv_heads * dim])[index]
+        return unpaired(rows, dim) if index < 2 else rows
+
+    def gains(layer: Weights, name: str) -> Tensor:
+        return unpaired(layer[f"attention.{name}"], dim)
+
+    makers: dict[str, Callable[[], Tensor]] = {}
+    for index in range(given["n_layer"]):
+        layer = weights / "layers" / index
+        own: dict[str, Callable[[], Tensor]]
+        own = {ours: partial(layer.__getitem__, theirs) for ours, theirs in _FISH.items() if theirs in layer}
+        own |= {f"self_attn.{name}_proj.weight": partial(part, layer, i) for i, name in enumerate("qkv")}
+        if given.get("attention_qk_norm"):
+            own |= {f"self_attn.{name}": partial(gains, layer, name) for name in ("q_norm.weight", "k_norm.weight")}
+        makers |= {f"layers.{index}.{name}": make for name, make in own.items()}
+    return weights.derive(makers), config

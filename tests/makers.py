@@ -1,0 +1,90 @@
+"""Requests for the families whose references cannot be installed, and a record of what their makers' code answers.
+
+The records were made with `python tests/makers.py FAMILY URL`. At the URL, the makers' code (docs/models.md names the
+commits) served `stagemesh dummy FAMILY` in float32 on a CPU, and had loaded every weight strictly. Where it draws
+random numbers, it was given ours. A record is a reply's text, or its length and a few hundred evenly spread values.
+"""
+
+import base64
+import io
+import json
+import sys
+from pathlib import Path
+
+import httpx
+import numpy as np
+import PIL.Image
+
+from harness import audio_file, pcm
+
+RECORDS, KEPT = Path(__file__).parent / "records", 300
+SPEECH = "/v1/audio/speech"
+
+
+def recording(seconds, rate, seed=0):
+    """Noise and a wandering tone, so that no two frames are alike."""
+    rng, count = np.random.default_rng(seed), int(seconds * rate)
+    pitch = np.interp(np.arange(count), np.linspace(0, count, 40), rng.uniform(0.02, 0.9, 40))
+    samples = 6000 * np.sin(pitch.cumsum()) + rng.normal(0, 1000, count)
+    return "data:audio/wav;base64," + base64.b64encode(audio_file(samples, rate=rate)).decode()
+
+
+def speech(text="Hello there.", frames=40, **fields):
+    return SPEECH, {
+        "input": text,
+        "voice": "alloy",
+        "response_format": "pcm",
+        "max_new_tokens": frames,
+        "seed": 1,
+    } | fields
+
+
+def fish():
+    cloned = {"ref_audio": recording(7, 44100), "ref_text": "What was said."}  # longer than the encoder's windows
+    cases = {
+        "greedy": speech(frames=150, temperature=0),
+        "sampled": speech(frames=60, temperature=0.3, top_p=0.3, seed=2),
+        "cloned": speech(frames=20, **cloned),
+        "dialogue": speech("<|speaker:0|>Hi. <|speaker:1|>[whisper] Hush.", 12),
+    }
+    return {name: (route, body | {"sample_rate": 44100}) for name, (route, body) in cases.items()}
+
+
+def cosyvoice():
+    voice = {"ref_audio": recording(2.5, 24000)}
+    return {
+        "greedy": speech(temperature=0, ref_text="What was said.", **voice),
+        "sampled": speech("A [breath] [j][ǐ] [AH0] [ǜ].", 110, ref_text="What was said.", **voice),
+        "instructed": speech(instructions="Speak softly.", **voice),
+        "no words": speech(frames=9, ref_audio=recording(1.01, 24000, 1)),
+        "whole": speech(frames=60, non_streaming_mode=True, ref_text="What was said.", **voice),
+    }
+
+
+CASES = {"fish-s2": fish, "cosyvoice3": cosyvoice}
+
+
+def ask(url, model, route, body):
+    reply = httpx.post(url + route, json=body | {"model": model}, timeout=600)
+    assert reply.status_code == 200, reply.text
+    if route == SPEECH:
+        return pcm(reply.content)
+    if "data" in (found := reply.json()):
+        return np.asarray(PIL.Image.open(io.BytesIO(base64.b64decode(found["data"][0]["b64_json"]))), int)
+    return found["choices"][0]["message"]["content"]
+
+
+def summary(reply):
+    if isinstance(reply, str):
+        return reply
+    return {"shape": list(reply.shape), "values": reply.flat[np.linspace(0, reply.size - 1, KEPT, dtype=int)].tolist()}
+
+
+def recorded(family):
+    return json.loads((RECORDS / f"{family}.json").read_text())
+
+
+if __name__ == "__main__":
+    family, url = sys.argv[1:]
+    lines = [f'"{name}": {json.dumps(summary(ask(url, "m", *case)))}' for name, case in CASES[family]().items()]
+    (RECORDS / f"{family}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
