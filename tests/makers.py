@@ -15,10 +15,10 @@ import httpx
 import numpy as np
 import PIL.Image
 
-from harness import audio_file, pcm
+from harness import audio_file, image_file, pcm, url_part, user
 
 RECORDS, KEPT = Path(__file__).parent / "records", 300
-SPEECH = "/v1/audio/speech"
+SPEECH, CHAT = "/v1/audio/speech", "/v1/chat/completions"
 
 
 def recording(seconds, rate, seed=0):
@@ -61,7 +61,47 @@ def cosyvoice():
     }
 
 
-CASES = {"fish-s2": fish, "cosyvoice3": cosyvoice}
+def picture(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
+    return url_part("image", image_file(PIL.Image.fromarray(coarse).resize((width, height))))
+
+
+def chat(*content, **fields):
+    return CHAT, {"messages": user(*content), "max_tokens": 12, "temperature": 0, "seed": 1} | fields
+
+
+def drawing(prompt, *images, **fields):
+    body = {"prompt": prompt, "num_inference_steps": 5, "seed": 1} | fields
+    urls = [one["image_url"]["url"] for one in images]
+    return ("/v1/images/edits", body | {"image": urls}) if images else ("/v1/images/generations", body)
+
+
+def bagel():
+    thought = {"bot_task": "think", "stage_params": {"thinker": {"max_tokens": 6}}}
+    return {
+        "text": chat("Hello?"),
+        "sees": chat(picture(90, 50), "And this?", picture(30, 200, 1), "Compare them."),
+        "draws": drawing("a cup", size="96x64"),
+        "thinks": drawing("a cup", size="64x64", guidance_scale=2.5, flow_shift=2, **thought),
+        "edits": drawing("make it red", picture(150, 100)),
+        "thinks about two": drawing("join them", picture(40, 60), picture(70, 70, 1), **thought),
+    }
+
+
+def hunyuan():
+    # Letters, and the marks that end each part, so that a random model's thought comes to an end.
+    letters = dict.fromkeys([*range(64, 70), 128019, 128024], 100)
+    thought = {"stage_params": {"thinker": {"temperature": 2, "logit_bias": letters}}, "num_inference_steps": 3}
+    return {
+        "text": chat("Hello?"),
+        "sees": chat(picture(90, 50), "What is it?"),
+        "draws": drawing("a cup", size="224x288", bot_task="image", num_inference_steps=3),
+        "rewrites": drawing("a cup", seed=28, **thought),
+        "edits two": drawing("join them", picture(40, 60), picture(70, 70, 1), size="256x256", seed=87, **thought),
+    }
+
+
+CASES = {"fish-s2": fish, "cosyvoice3": cosyvoice, "bagel": bagel, "hunyuan-image-3": hunyuan}
 
 
 def ask(url, model, route, body):

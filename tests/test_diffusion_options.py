@@ -254,9 +254,10 @@ def test_two_processes_equal_one(shared_cluster, gateway, dummy, family, option)
 
 
 def test_group_norm_on_batch_norms_kernels_equals_torchs_own():
-    from stagemesh_diffusion.vae import as_batch_norm
+    from stagemesh.nn.autoencoder import as_batch_norm
 
     torch.manual_seed(0)
     layer, x = torch.nn.GroupNorm(4, 32), torch.randn(1, 32, 9, 7) + 3 * torch.randn(32, 1, 1)
     layer.weight.data.normal_(), layer.bias.data.normal_()
-    torch.testing.assert_close(as_batch_norm(layer, x.contiguous(memory_format=torch.channels_last)), layer(x))
+    given = x.contiguous(memory_format=torch.channels_last), layer.num_groups, layer.weight, layer.bias, layer.eps
+    torch.testing.assert_close(as_batch_norm(*given), layer(x))

@@ -21,6 +21,7 @@ Words = Annotated[str, Field(max_length=4096)]
 Transcript = Annotated[Words, AfterValidator(lambda text: " ".join(text.removeprefix("\ufeff").split()))]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -94,6 +95,7 @@ class StageSampling(SpeechSampling, Ending):
     max_tokens: Count | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
+    logit_bias: Biases | None = None
 
 
 class Staged(Body):
@@ -112,7 +114,7 @@ class Generation(Sampling, Ending, Staged):
     max_tokens: Count | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=1024)
+    logit_bias: Biases | None = None
     stop: Stops | None = None
     user: str | None = None  # a label, like `metadata`: it asks nothing of the reply
 

@@ -70,6 +70,9 @@ class Denoising(Body):
     extra_params: Annotated[dict[str, StrictBool | float | bool], BeforeValidator(from_form)] | None = Field(
         None, max_length=16, validation_alias=AliasChoices("extra_params", "extra_args")
     )
+    bot_task: str | None = Field(None, max_length=32)
+    use_system_prompt: Literal["None", "en_unified", "custom"] | None = None
+    system_prompt: Prompt | None = None
     vae_use_tiling: bool | None = None
     vae_use_slicing: bool | None = None  # each result is decoded alone in any case
     generator_device: Literal["cpu"] = "cpu"

@@ -27,6 +27,7 @@ class Canvas(Struct, frozen=True, omit_defaults=True):
     prompted: bool = True
     images: tuple[int, int] = (0, 0)  # the fewest and the most that it starts from
     rescales: bool = False  # it works at its default area, however small the image that it is given
+    primed: bool = False  # the stage before it reads the prompt and the images, and proposes the size
     takes_mask: bool = False
     takes_video: bool = False
     switch: Literal["guidance_scale", "true_cfg_scale"] = "guidance_scale"  # what turns the negative branch on
@@ -86,7 +87,7 @@ class Canvas(Struct, frozen=True, omit_defaults=True):
 
     def _fit_size(self, params: Params, given: Params, brief: Brief) -> None:
         source = brief.video.frames if brief.video else [] if self.takes_video and self.images[1] > 1 else brief.images
-        if source and not (given.width or given.height):
+        if source and not (given.width or given.height or self.primed):
             height, width = source[0].shape[:2]
             area = (params.width or 1024) * (params.height or 1024)
             scale = (area / (width * height)) ** 0.5 if self.rescales or width * height > area else 1

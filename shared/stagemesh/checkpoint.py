@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from stagemesh import typos
 from stagemesh.errors import SetupError
 
-# No code: pickles are read with `weights_only`. They go by name, since many checkpoints hold copies in that form.
+# None is run: pickles are read with `weights_only`, and Python is parsed. Those go by name, as many are only copies.
 FILES = [
     "*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.tiktoken", "spk_dict.pt", "codec.pth",
     "cosyvoice3.yaml", "llm.pt", "flow.pt", "hift.pt", "campplus.onnx", "speech_tokenizer_v3.onnx",
+    "system_prompt.py",
 ]  # fmt: skip
 PIPELINE = "model_index.json"  # a diffusers checkpoint, which has a folder for each of its parts
 # Such a checkpoint often holds its weights again: in one file at the top, and in other precisions.

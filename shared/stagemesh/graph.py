@@ -208,9 +208,10 @@ class Model(Struct):
         params = Params()
         for name, step in plan.steps.items():
             if canvas := self.nodes[name].description.canvas:
-                if INPUT not in step.inputs and (brief.images or brief.video) and not shared:
+                reaches = INPUT in step.inputs or canvas.primed
+                if not reaches and (brief.images or brief.video) and not shared:
                     raise RequestError(f"In this pipeline no image or video reaches {name!r}, only a prompt.", "image")
-                params = canvas.fit(step.params, Brief("its words") if shared and INPUT not in step.inputs else brief)
+                params = canvas.fit(step.params, Brief("its words") if shared and not reaches else brief)
         return params
 
 

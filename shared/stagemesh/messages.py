@@ -81,6 +81,9 @@ class Params(Struct, omit_defaults=True, forbid_unknown_fields=True):
     x_vector_only_mode: bool | None = None
     non_streaming_mode: bool | None = None
     initial_codec_chunk_frames: int | None = None
+    bot_task: str | None = None  # these three are for a model that can think before it draws
+    use_system_prompt: str | None = None
+    system_prompt: str | None = None
     negative_prompt: str | None = None  # this and the rest are for diffusion
     width: int | None = None
     height: int | None = None
@@ -233,11 +236,27 @@ class Text(Chunk):
 
 
 class Prompted(Chunk):
-    """What a thinker read, for its talker. A gateway passes over it."""
+    """What a thinker read, for its talker."""
 
     ids: list[int]  # with each placeholder repeated as often as its media needs
     positions: Tensor = None  # torch [tokens, 3], where they are not simply 0, 1, 2 and so on
     states: Tensor = None  # torch [n, hidden], at the tokens for which the talker needs them
+
+
+class Primed(Chunk):
+    """The cache that a thinker hands to a stage that draws with the same transformer."""
+
+    segments: list[Tensor]  # each torch [layers, keys and values, heads, tokens, dim]
+    memories: list[tuple[list[int], int]]  # the whole and its guidance copies: their segments, and the next position
+    marks: list[int]  # tokens that go with an image
+    noise: Tensor  # the state of the request's generator
+    edits: bool
+    size: tuple[int, int] | None  # the width and height that the thinker would choose
+    rewritten: str
+
+
+ASIDES = Prompted, Primed
+"""These are for later stages, and a gateway passes over them."""
 
 
 class Codes(Chunk):

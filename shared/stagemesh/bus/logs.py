@@ -25,7 +25,7 @@ from stagemesh.bus.link import Raw
 from stagemesh.bus.streams import BULK, LOGS, LONG
 from stagemesh.connector import Stale
 from stagemesh.errors import RequestError
-from stagemesh.messages import CHUNK_TYPES, INPUT, Chunk, End, Prompted, Request
+from stagemesh.messages import ASIDES, CHUNK_TYPES, INPUT, Chunk, End, Request
 from stagemesh.stage import Output
 
 CLOSED = "_closed"
@@ -264,7 +264,7 @@ class Reader(Log):
         `final` is for the reader whose chunks go to the client. It passes over what is only for later stages.
         """
         super().__init__(bus, request, name)
-        self._skip = Prompted.__name__ if final else ""
+        self._skip = {kind.__name__ for kind in ASIDES if final}
         # These may be in use after their request is released: in a reply to a slow client, or in a stage's cache.
         self._copy = final or name == INPUT
         self._begun = not final and name != CLOSED  # a job is enqueued with its input's first record
@@ -299,7 +299,7 @@ class Reader(Log):
             chunks: list[Chunk] = []
             try:
                 while entry := self._entries.get(self._count):
-                    if entry.type != self._skip:
+                    if entry.type not in self._skip:
                         chunks.append(await wire.load(self.bus.pool, entry.payload, _kind(entry), self._copy))
                     del self._entries[self._count]
                     self._count += 1

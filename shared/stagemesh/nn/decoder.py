@@ -96,7 +96,8 @@ class Mlp(NamedTuple):
 class Experts:
     def __init__(self, weights: Weights, config: Mapping[str, Any], place: Placement) -> None:
         router = weights["gate.weight"]
-        self._router, self._top_k = linear(router, None, place), config["num_experts_per_tok"]
+        self._routing = place._replace(dtype=config.get("router_dtype", place.dtype))
+        self._router, self._top_k = linear(router, None, self._routing), config["num_experts_per_tok"]
         self._normalise = config["norm_topk_prob"]
         if "experts.gate_up_proj" in weights:  # as transformers holds them in memory
             gate_up, down = weights["experts.gate_up_proj"], weights["experts.down_proj"]
@@ -108,17 +109,18 @@ class Experts:
             self.stacked = gate_up, down = place(gate_up).contiguous(), place(down).contiguous()
         pairs = zip(gate_up, down, strict=True)
         self.each = [Mlp(linear(first, None, place), linear(second, None, place)) for first, second in pairs]
-        self._shared = None
-        if "shared_expert_gate.weight" in weights:
-            self._shared = Mlp.of(weights / "shared_expert", place), stored(weights, place, "shared_expert_gate")
+        shared, gated = "shared_expert.up_proj.weight" in weights, "shared_expert_gate.weight" in weights
+        self._shared = Mlp.of(weights / "shared_expert", place) if shared else None
+        self._shared_gate = stored(weights, place, "shared_expert_gate") if gated else None
 
     def add_to(self, residual: Tensor, norm: Norm, ops: Ops) -> Tensor:
         x = norm.apply(residual)
-        weights, chosen = self._router(x).softmax(-1, dtype=torch.float32).topk(self._top_k)
+        weights, chosen = self._router(x.to(self._routing.dtype)).softmax(-1, dtype=torch.float32).topk(self._top_k)
         weights = (weights / weights.sum(-1, keepdim=True) if self._normalise else weights).to(x.dtype)
         out = ops.mix(self, x, chosen, weights)
         if self._shared:
-            out.addcmul_(self._shared[0].apply(x, ops), self._shared[1](x).sigmoid())
+            shared = self._shared.apply(x, ops)
+            out.addcmul_(shared, self._shared_gate(x).sigmoid()) if self._shared_gate else out.add_(shared)
         return out.add_(residual)
 
 
@@ -130,22 +132,53 @@ class Layer:
         self.qkv, self.out = stored(attention, place, "q_proj", "k_proj", "v_proj"), stored(attention, place, "o_proj")
         self.scale, mlp_scale = (place(weights[name]) if name in weights else None for name in SCALES)
         self.mlp = Experts(mlp, config, place) if ROUTER in weights else Mlp.of(mlp, place, mlp_scale)
-        self.head_norm = None
+        self.head_norm, self._gains, self._shape = None, None, shape
         if HEAD_NORMS[0] in weights:
             query, key = (weights[name] for name in HEAD_NORMS)
-            self.head_norm = Norm(torch.stack([query] * shape.heads + [key] * shape.kv_heads), eps, place)
+            gains = torch.stack([query] * shape.heads + [key] * shape.kv_heads)
+            if config.get("norms_after_turning"):  # a turn keeps a head's length, so only the gains have to wait
+                gains, self._gains = torch.ones_like(gains), place(gains)
+            self.head_norm = Norm(gains, eps, place)
+
+    def project(self, x: Tensor, turns: Turns, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
+        _, heads, kv_heads, dim = self._shape
+        qkv = ops.normed(x, self.norm, self.qkv).view(x.shape[0], -1, dim)
+        qk, value = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
+        qk = ops.turn(qk, self.head_norm, turns)
+        query, key = (qk if self._gains is None else qk.mul_(self._gains)).split_with_sizes((heads, kv_heads), 1)
+        return query, key, value
+
+    def complete(self, x: Tensor, heard: Tensor, ops: Ops) -> Tensor:
+        return self.mlp.add_to(ops.added(x, self.out, heard, self.scale), self.mlp_norm, ops)
+
+
+class DistantLayer(Layer):
+    """For a model too large for one device. The states, the cache and attention stay on the first."""
+
+    def project(self, x: Tensor, turns: Turns, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
+        there = self.norm.weight.device
+        query, key, value = super().project(x.to(there), (turns[0].to(there), turns[1].to(there)), ops)
+        return query.to(x.device), key.to(x.device), value.to(x.device)
+
+    def complete(self, x: Tensor, heard: Tensor, ops: Ops) -> Tensor:
+        there = self.norm.weight.device
+        return super().complete(x.to(there), heard.to(there), ops).to(x.device)
 
 
 class Decoder:
     def __init__(
-        self, weights: Weights, config: Mapping[str, Any], place: Placement, parts: Sequence[str] = ()
-    ) -> None:
+        self, weights: Weights, config: Mapping[str, Any], place: Placement, parts: Sequence[str] = (),
+        places: Sequence[Placement] = (),
+    ) -> None:  # fmt: skip
+        """The layers are dealt out over any `places`, of which `place` is the first."""
         heads, count = config["num_attention_heads"], config["num_hidden_layers"]
         dim = config.get("head_dim") or config["hidden_size"] // heads
         self.shape = Shape(count, heads, config["num_key_value_heads"], dim)
         weights.require(f"layers.{index}.{part}" for index in range(count) for part in parts)
-        self._norm = Norm(weights["norm.weight"], config["rms_norm_eps"], place)
-        self._layers = [Layer(weights / "layers" / index, config, self.shape, place) for index in range(count)]
+        self.norm, self.layers = Norm(weights["norm.weight"], config["rms_norm_eps"], place), list[Layer]()
+        for index in range(count):
+            kind, own = (DistantLayer, places[i]) if (i := index * len(places) // count) else (Layer, place)
+            self.layers.append(kind(weights / "layers" / index, config, self.shape, own))
 
     def __call__(
         self,
@@ -160,12 +193,7 @@ class Decoder:
 
         `after` gives what to go on with after each layer.
         """
-        _, heads, kv_heads, dim = self.shape
-        for index, layer in enumerate(self._layers):
-            qkv = ops.normed(x, layer.norm, layer.qkv).view(x.shape[0], -1, dim)
-            qk, value = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
-            query, key = ops.turn(qk, layer.head_norm, turns).split_with_sizes((heads, kv_heads), 1)
-            x = ops.added(x, layer.out, attend(index, query, key, value), layer.scale)
-            x = layer.mlp.add_to(x, layer.mlp_norm, ops)
+        for index, layer in enumerate(self.layers):
+            x = layer.complete(x, attend(index, *layer.project(x, turns, ops)), ops)
             x = after(index, x) if after else x
-        return ops.normed(x, self._norm, head) if head else self._norm.apply(x)
+        return ops.normed(x, self.norm, head) if head else self.norm.apply(x)

@@ -1,7 +1,7 @@
 """Other ways to store a decoder, read as transformers' way."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -43,4 +43,33 @@ def from_fish(weights: Weights, given: Mapping[str, Any]) -> tuple[Weights, dict
         if given.get("attention_qk_norm"):
             own |= {f"self_attn.{name}": partial(gains, layer, name) for name in ("q_norm.weight", "k_norm.weight")}
         makers |= {f"layers.{index}.{name}": make for name, make in own.items()}
+    return weights.derive(makers), config
+
+
+def from_hunyuan(weights: Weights, given: Mapping[str, Any]) -> tuple[Weights, dict[str, Any]]:
+    """Each key head lies after its queries, and each expert's gate after what it gates."""
+    kv_heads, dim, top = given["num_key_value_heads"], given["attention_head_dim"], given["moe_topk"]
+    config = {**given, "head_dim": dim, "num_experts_per_tok": top if isinstance(top, int) else top[0]}
+    config |= {"norm_topk_prob": True, "router_dtype": torch.float32, "norms_after_turning": True}
+    parts = {"q": slice(-2), "k": slice(-2, -1), "v": slice(-1, None)}
+    renamed = {
+        "query_layernorm": "q_norm", "key_layernorm": "k_norm", "gate.wg": "gate", "shared_mlp": "shared_expert",
+        "ln_f": "norm",
+    }  # fmt: skip
+
+    def heads(name: str, part: slice) -> Tensor:
+        return torch.unflatten(weights[name], 0, (kv_heads, -1, dim))[:, part].flatten(0, 2)
+
+    def half(name: str, index: int) -> Tensor:
+        return weights[name].chunk(2)[index]
+
+    makers: dict[str, Callable[[], Tensor]] = {}
+    for name in weights:
+        ours = reduce(lambda text, pair: text.replace(*pair), renamed.items(), name)
+        if "qkv_proj" in name:
+            makers |= {ours.replace("qkv", key): partial(heads, name, part) for key, part in parts.items()}
+        elif "gate_and_up" in name:
+            makers |= {ours.replace("gate_and_up", key): partial(half, name, i) for i, key in enumerate(("up", "gate"))}
+        elif ours != name:
+            makers[ours] = partial(weights.__getitem__, name)
     return weights.derive(makers), config

@@ -59,6 +59,11 @@ class Placement(NamedTuple):
             platforms.of(device).module.set_device(device)  # for this thread; graphs and Triton go by it
         return cls(device, find_dtype(device, dtype, stored))
 
+    @classmethod
+    def spread(cls, devices: Sequence[torch.device], dtype: DType, stored: torch.dtype) -> list["Placement"]:
+        first = cls.choose(devices[0], dtype, stored)
+        return [first._replace(device=device) for device in devices]
+
     @property
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
@@ -118,6 +123,16 @@ def claim(
         return None
     weights, room = weight_bytes(folder, prefixes, options.dtype), room + options.slots * ROW_BYTES
     return memory.Claim(context.name, [device.index or 0], weights, caches, room=room)
+
+
+def claim_spread(
+    context: Context, devices: Sequence[torch.device], folder: Path, dtype: DType, caches: bool
+) -> memory.Claim | None:
+    """For a model that reads and draws images, with its layers dealt out over `devices`."""
+    if devices[0].type == "cpu":
+        return None
+    weights = weight_bytes(folder, ("",), dtype) // len(devices)
+    return memory.Claim(context.name, [device.index or 0 for device in devices], weights, caches, room=4 * memory.GB)
 
 
 def claim_of(context: Context) -> memory.Claim | None:

@@ -1,6 +1,6 @@
 """A checkpoint's tensors by name. Each is read when it is asked for, so a stage touches only its own."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, partial
@@ -75,6 +75,9 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return (name.removeprefix(self._prefix) for name in self._names if name.startswith(self._prefix))
 
     def __getitem__(self, name: str) -> Tensor:
         self.require([name])

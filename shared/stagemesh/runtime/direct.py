@@ -10,7 +10,7 @@ from functools import partial
 from stagemesh import heap
 from stagemesh.errors import RequestError, SetupError
 from stagemesh.graph import Model, Node, Pipeline, Work
-from stagemesh.messages import INPUT, Chunk, End, Event, Prompted, Request
+from stagemesh.messages import ASIDES, INPUT, Chunk, End, Event, Request
 from stagemesh.runtime.host import Host
 from stagemesh.runtime.loading import load_stages
 from stagemesh.settings import Settings
@@ -48,7 +48,7 @@ class Direct:
             for stage, step in work.plan.steps.items():
                 if source in step.inputs:
                     inboxes[stage].put_nowait((source, chunk))
-            if source in outputs and not isinstance(chunk, Prompted):
+            if source in outputs and not isinstance(chunk, ASIDES):
                 events.put_nowait((choice, outputs[source], None if chunk is None else [chunk]))
             return None
 

@@ -30,7 +30,7 @@ def finite(values: Tensor) -> Tensor:
     return values
 
 
-def _pixels(decoded: Tensor) -> Tensor:
+def pixels(decoded: Tensor) -> Tensor:
     """From [1, 3, (frames,) height, width] between -1 and 1, to uint8 [frames, height, width, 3]."""
     frames = finite(decoded[0] if decoded.ndim == 5 else decoded[0, :, None]).movedim(0, -1)
     return (frames * 0.5 + 0.5).clamp_(0, 1).float().mul_(255).round_().to(torch.uint8).contiguous()
@@ -76,7 +76,7 @@ class DecodeStage(GeneratorStage):
     def _decode(self, job: Job, latents: Tensor) -> Tensor:
         tiling = job.params.vae_use_tiling
         self._vae.use_tiling = self._options.vae_tiling if tiling is None else tiling
-        finish = finite if self._output == "audio" else _pixels
+        finish = finite if self._output == "audio" else pixels
         try:
             return self._run(lambda: finish(self._vae.decode(self._place(latents), return_dict=False)[0]))
         finally:

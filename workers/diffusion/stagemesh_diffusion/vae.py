@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stagemesh.nn.autoencoder import as_batch_norm
+
 
 def speed_up(half: nn.Module) -> None:
     """`half` is an encoder or a decoder."""
@@ -23,20 +25,9 @@ def speed_up(half: nn.Module) -> None:
 
 
 def _grouped(layer: Any, x: Tensor) -> Tensor:
-    """On a GPU, torch's own turns the channels back to the front, and gives each group to one multiprocessor.
-
-    Batch norm's kernels do neither, and the channels' statistics add up to their group's.
-    """
     if not (x.is_cuda and layer.affine) or len(x) > 1 or torch.compiler.is_compiling():
         return nn.GroupNorm.forward(layer, x)
-    return as_batch_norm(layer, x)
-
-
-def as_batch_norm(layer: nn.GroupNorm, x: Tensor) -> Tensor:
-    means, variances = (one.view(layer.num_groups, -1) for one in torch.batch_norm_update_stats(x, None, None, 0))
-    between, mean = torch.var_mean(means, 1, correction=0, keepdim=True)
-    mean, variance = (one.expand_as(means).flatten() for one in (mean, variances.mean(1, True) + between))
-    return torch.native_batch_norm(x, layer.weight.float(), layer.bias.float(), mean, variance, False, 0, layer.eps)[0]
+    return as_batch_norm(x, layer.num_groups, layer.weight, layer.bias, layer.eps)
 
 
 def _normed(layer: Any, x: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The stage for text and vision models."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -12,7 +13,7 @@ from stagemesh.errors import RequestError, SetupError
 from stagemesh.messages import Brief, Chunk, Conversation, Image, Message, Params, Part, Prompt, Text, Usage
 from stagemesh.stage import Context, Example, Job
 from stagemesh_llm.engine import Engine, EngineOptions, EngineStage, Input, Sequence, Token
-from stagemesh_llm.prompts import Prompter, too_long
+from stagemesh_llm.prompts import Prompter, Reader, too_long
 from stagemesh_llm.text import Detokenizer, StopStrings, Vocabulary
 
 SAMPLING = (
@@ -32,8 +33,10 @@ class Reply:
     """One answer's way from tokens to chunks. A resume passes the delivered tokens through it again, which restores
     the half-decoded characters, the held-back text and the tool parser."""
 
-    def __init__(self, sequence: Sequence, engine: Engine, vocabulary: Vocabulary) -> None:
-        self._sequence, self._engine, self._vocabulary = sequence, engine, vocabulary
+    def __init__(
+        self, sequence: Sequence, engine: Engine, vocabulary: Vocabulary, finish: Callable[[Sequence], None]
+    ) -> None:
+        self._sequence, self._engine, self._vocabulary, self._finish = sequence, engine, vocabulary, finish
         keep_special = bool(sequence.structure and sequence.structure.keeps_special_tokens)
         self._detokenizer = Detokenizer(vocabulary, sequence.input.ids, keep_special)
         self._stops = StopStrings(sequence.params.stop or ())
@@ -59,7 +62,7 @@ class Reply:
         job.emit(chunk)
         if chunk.finish:
             job.emit(Usage(0, len(sequence.output)))
-            job.finish()
+            self._finish(sequence)
 
     def replay(self, history: list[Chunk | None]) -> None:
         for chunk in history:
@@ -78,33 +81,27 @@ class _Work:
 
 
 class ChatStage(EngineStage):
-    OPTIONS = ChatOptions
+    OPTIONS: ClassVar[type[ChatOptions]] = ChatOptions
     PROMPTER = Prompter
 
     def __init__(self, context: Context) -> None:
-        options = self._options = context.options(ChatOptions)
-        try:
-            template = options.chat_template and Path(options.chat_template).read_text("utf-8-sig")
-        except OSError as error:
-            raise SetupError(f"chat_template: {error}") from None
+        options = self._options = context.options(self.OPTIONS)
         super().__init__(context, options)
-        self._prompter = self.PROMPTER(
-            self.path, self.engine, template, options.template_variables, options.trust_remote_code
-        )
-        self._vocabulary = Vocabulary(self._prompter.tokenizer)
+        self._reader = self.load_reader(options)
+        self._vocabulary = Vocabulary(self._reader.tokenizer)
         self._work: dict[Job, _Work] = {}
 
         has_config = (self.path / "generation_config.json").exists()
         config = GenerationConfig.from_pretrained(self.path).to_diff_dict() if has_config else {}
         ends = config.get("eos_token_id", [])
         self._end_tokens = frozenset(
-            [*(ends if isinstance(ends, list) else [ends]), self._prompter.tokenizer.eos_token_id]
+            [*(ends if isinstance(ends, list) else [ends]), self._reader.tokenizer.eos_token_id]
         ) - {None}
         self._defaults = {
             key: config[key] for key in ("temperature", "top_p", "top_k", "repetition_penalty") if key in config
         }
         self._defaults |= options.defaults.given()
-        own = self._prompter.describe()
+        own = self._reader.describe()
         self.description = msgspec.structs.replace(
             own,
             parameters=SAMPLING + self.engine.parameters + own.parameters,
@@ -112,6 +109,15 @@ class ChatStage(EngineStage):
         )
         if unknown := set(self._defaults) - set(self.description.parameters):
             raise SetupError(f"stage {context.name!r} cannot honour these `defaults`: {', '.join(sorted(unknown))}")
+
+    def load_reader(self, options: ChatOptions) -> Reader:
+        try:
+            template = options.chat_template and Path(options.chat_template).read_text("utf-8-sig")
+        except OSError as error:
+            raise SetupError(f"chat_template: {error}") from None
+        variables, trust = options.template_variables, options.trust_remote_code
+        self._prompter = self.PROMPTER(self.path, self.engine, template, variables, trust)
+        return self._prompter
 
     def example(self) -> Example:
         if "chat" not in self.description.tasks:
@@ -134,11 +140,14 @@ class ChatStage(EngineStage):
             self._start(self._sequence(job, list(work.inputs.values())), list(job.history))
 
     def _start(self, sequence: Sequence, history: list[Chunk | None]) -> None:
-        reply = Reply(sequence, self.engine, self._vocabulary)
+        reply = Reply(sequence, self.engine, self._vocabulary, self._finish)
         sequence.on_token = reply.push
         reply.replay(history)
         if not sequence.job.ended:
             self._submit(sequence)
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.job.finish()
 
     def _submit(self, sequence: Sequence) -> None:
         self._work[sequence.job].sequence = sequence
@@ -158,7 +167,7 @@ class ChatStage(EngineStage):
         params = self._params(job)
         self.engine.check_ids(params.logit_bias or (), "logit_bias")
         self.engine.check_ids(params.stop_token_ids or (), "stop_token_ids")
-        structure = self.engine.structure(params, self._prompter.template(params))
+        structure = self.engine.structure(params, self._reader.template(params))
         prompt = self._input(job, inputs, params)
         room = self.engine.context_length - len(prompt.ids)
         if room < 1:
@@ -171,15 +180,16 @@ class ChatStage(EngineStage):
         return Sequence(job, prompt, params, most, ends, lambda _: None, structure=structure)
 
     def _input(self, job: Job, inputs: list[list[Chunk]], params: Params) -> Input:
-        """The text of earlier stages is the user's next message, or continues a completion's prompt."""
-        chunks = [chunk for source in inputs for chunk in source]
-        texts = ["".join(chunk.text for chunk in source if isinstance(chunk, Text)) for source in inputs]
-        text = "\n\n".join(filter(None, texts))
+        chunks, text = _gathered(inputs)
         if job.task == "completion" or "chat" not in self.description.tasks:
             prompt = next((chunk for chunk in chunks if isinstance(chunk, Prompt)), Prompt(text=""))
             if text and prompt.text is None:
                 raise RequestError("This pipeline takes only text prompts.", "prompt")
             return self._prompter.plain(Prompt(text=(prompt.text or "") + text) if text else prompt)
+        return self._prompter.chat(self._messages(job, inputs), params)
+
+    def _messages(self, job: Job, inputs: list[list[Chunk]]) -> list[Message]:
+        chunks, text = _gathered(inputs)
         messages = list(next((chunk.messages for chunk in chunks if isinstance(chunk, Conversation)), []))
         for part in (part for message in messages for part in message.parts):
             if part.text is None and ("audio" if part.audio else "image") not in self.description.accepts:
@@ -189,4 +199,10 @@ class ChatStage(EngineStage):
             messages.append(Message("user", [Part(text=text)]))
         if (system := self._system(job)) and messages[0].role != "system":
             messages.insert(0, Message("system", [Part(text=system)]))
-        return self._prompter.chat(messages, params)
+        return messages
+
+
+def _gathered(inputs: list[list[Chunk]]) -> tuple[list[Chunk], str]:
+    """The text of earlier stages is the user's next message, or continues a completion's prompt."""
+    texts = ["".join(chunk.text for chunk in source if isinstance(chunk, Text)) for source in inputs]
+    return [chunk for source in inputs for chunk in source], "\n\n".join(filter(None, texts))

@@ -100,6 +100,7 @@ class Sequence:
     on_token: Callable[[Token], None]  # called with `output` already extended
     output: list[int] = field(default_factory=list)  # on a resume, it starts with what was delivered
     structure: Structure | None = None
+    follows: dict[int, int] = field(default_factory=dict)  # the token that must come after another; native only
     prompt_tokens: int = 0  # with media expanded; known by the first token
     keeps_tokens: bool = False  # these two ask a thinker for its states
     keeps_prompt: bool = False
@@ -160,11 +161,15 @@ def _engine_name(options: EngineOptions) -> str:
     return "vllm" if importlib.util.find_spec("vllm") and platforms.current().device != "cpu" else "native"
 
 
+def check_options(options: EngineOptions, name: str, context: Context, *others: str) -> None:
+    for key in (*others, *(("vllm", "lora", "tool_parser") if name == "native" else ("native",))):
+        if getattr(options, key) not in (None, {}):
+            raise SetupError(f"stage {context.name!r} runs on the {name} engine, which has no option `{key}`")
+
+
 def _load(path: Path, options: EngineOptions, context: Context) -> Engine:
     name, budget = _engine_name(options), placement.budget(context)
-    for key in ("vllm", "lora", "tool_parser") if name == "native" else ("native",):
-        if getattr(options, key) is not None:
-            raise SetupError(f"stage {context.name!r} runs on the {name} engine, which has no option `{key}`")
+    check_options(options, name, context)
     if name == "native":
         from stagemesh_llm.native.engine import NativeEngine
 
@@ -196,7 +201,10 @@ class EngineStage(Stage):
 
     def __init__(self, context: Context, options: EngineOptions) -> None:
         self.path, self.slots = context.model_path(code=options.trust_remote_code), options.slots
-        self.engine = _load(self.path, options, context)
+        self.engine = self.load_engine(context, options)
+
+    def load_engine(self, context: Context, options: EngineOptions) -> Engine:
+        return _load(self.path, options, context)
 
     @property
     def cache_pages(self) -> int:

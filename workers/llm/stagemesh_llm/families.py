@@ -55,3 +55,13 @@ def cosyvoice(config: dict[str, Any]) -> dict[str, StageSpec] | None:
         "flow": StageSpec("codec", "cosyvoice-flow", inputs=["talker"]),
         "vocoder": StageSpec("codec", "cosyvoice-vocoder", inputs=["flow"], output="audio"),
     }
+
+
+def unified(config: dict[str, Any]) -> dict[str, StageSpec] | None:
+    if not (name := {"bagel": "bagel", "hunyuan_image_3_moe": "hunyuan-image"}.get(config.get("model_type", ""))):
+        return None
+    return {
+        "thinker": StageSpec("llm", f"{name}-thinker", output="text"),
+        "denoise": StageSpec("diffusion", f"{name}-denoise", inputs=["thinker"]),
+        "decode": StageSpec("diffusion", f"{name}-decode", inputs=["denoise"], output="image"),
+    }

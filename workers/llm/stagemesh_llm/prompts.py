@@ -2,6 +2,7 @@
 
 import json
 import re
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +21,41 @@ def too_long(tokens: object, engine: Engine, param: str, extra: str = "") -> Req
     return RequestError(message, param, code="context_length_exceeded")
 
 
-class Prompter:
+class Reader(ABC):
+    """What a chat stage needs of any way to write prompts."""
+
+    def __init__(self, tokenizer: Any, engine: Engine) -> None:
+        self.tokenizer, self._engine = tokenizer, engine
+        self._most_characters = engine.context_length * max(map(len, tokenizer.get_vocab()))
+
+    @abstractmethod
+    def describe(self) -> Description: ...
+
+    def template(self, params: Params) -> str:
+        return ""
+
+    def check_size(self, characters: int, param: str) -> None:
+        """Tokenizing megabytes would stall every other request, only to refuse this one."""
+        if characters > self._most_characters:
+            raise too_long(f"more than {self._engine.context_length}", self._engine, param)
+
+
+class Prompter(Reader):
     def __init__(
         self, path: Path, engine: Engine, template: str | None, variables: dict[str, Any], trust: bool
     ) -> None:
-        self._engine, self._variables = engine, variables
+        self._variables = variables
         self.config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
         sees = {"vision_config", "thinker_config"} & set(self.config.sub_configs)
         self.processor = AutoProcessor.from_pretrained(path, trust_remote_code=trust) if sees else None
-        self.tokenizer = (
-            self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+        own = self.processor and self.processor.tokenizer
+        super().__init__(
+            own if self.processor else AutoTokenizer.from_pretrained(path, trust_remote_code=trust), engine
         )
         templates = template or (self.processor and self.processor.chat_template) or self.tokenizer.chat_template or ""
         self._templates: dict[str, str] = templates if isinstance(templates, dict) else {"default": templates}
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._control_tokens = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        self._most_characters = engine.context_length * max(map(len, self.tokenizer.get_vocab()))
 
     def describe(self) -> Description:
         tasks: tuple[Task, ...] = ("completion",)
@@ -46,18 +66,13 @@ class Prompter:
     def template(self, params: Params) -> str:
         return (params.tools and self._templates.get("tool_use")) or self._templates["default"]
 
-    def _check_size(self, characters: int, param: str) -> None:
-        """Tokenizing megabytes would stall every other request, only to refuse this one."""
-        if characters > self._most_characters:
-            raise too_long(f"more than {self._engine.context_length}", self._engine, param)
-
     def plain(self, prompt: Prompt) -> Input:
         if prompt.embeds is not None:
             if prompt.embeds.shape[1] != (hidden := self.config.get_text_config().hidden_size):
                 message = f"`prompt_embeds` has rows of {prompt.embeds.shape[1]}, and the model needs {hidden}."
                 raise RequestError(message, "prompt_embeds")
             return Input([0] * len(prompt.embeds), embeds=prompt.embeds)
-        self._check_size(len(prompt.text or ""), "prompt")
+        self.check_size(len(prompt.text or ""), "prompt")
         ids = self.tokenizer.encode(prompt.text, verbose=False) if prompt.text is not None else prompt.ids
         if not ids:
             raise RequestError("`prompt` is empty.", "prompt")
@@ -69,7 +84,7 @@ class Prompter:
         if any(message.tool_calls for message in messages) and "tool_calls" not in template:
             raise RequestError("This model's chat template has no place for `tool_calls`.", "messages")
         size = sum(1 + sum(len(part.text or "") for part in m.parts) + len(str(m.tool_calls or "")) for m in messages)
-        self._check_size(size + len(str(params.tools or "")), "messages")
+        self.check_size(size + len(str(params.tools or "")), "messages")
         turns = [self._turn(message) for message in messages]
         render = self._variables | {"chat_template": template, "tools": params.tools, "add_generation_prompt": True}
         try:

@@ -28,12 +28,7 @@ def _load(path: Path, options: EngineOptions, native: NativeOptions, budget: Bud
     def size(shape: Shape) -> int:
         return cache_size(shape, place, options.slots, native.cache_mb, budget)
 
-    model = _build(path, config, options, size, place)
-    if graphs.wanted(native.graphs, place) and isinstance(model, DecoderModel):
-        model.record(options.slots)
-    elif native.graphs:
-        raise SetupError(f"option `native.graphs`: a {config.model_type} model cannot be recorded")
-    return model, config.get_text_config().vocab_size
+    return _build(path, config, options, size, place), config.get_text_config().vocab_size
 
 
 def _build(path: Path, config: Any, options: EngineOptions, size: CacheSize, place: Placement) -> Model:
@@ -63,12 +58,19 @@ def _build(path: Path, config: Any, options: EngineOptions, size: CacheSize, pla
 
 class NativeEngine(Engine):
     def __init__(
-        self, path: Path, options: EngineOptions, cores: Callable[[], int], budget: Budget | None = None
-    ) -> None:
+        self, path: Path, options: EngineOptions, cores: Callable[[], int], budget: Budget | None = None,
+        load: Callable[[Path, EngineOptions, NativeOptions, Budget | None], tuple[Model, int]] = _load,
+    ) -> None:  # fmt: skip
+        """`load` gives the model, and the size of its vocabulary."""
         native = options.native or NativeOptions()
         self._share_cores = thread_sharer(cores, native.threads)
         with torch.inference_mode():
-            self._model, self.vocab_size = _load(path, options, native, budget)
+            self._model, self.vocab_size = load(path, options, native, budget)
+            wanted = graphs.wanted(native.graphs, Placement(options.own_devices[0], torch.float32))
+            if wanted and isinstance(self._model, DecoderModel) and len(options.own_devices) == 1:
+                self._model.record(options.slots)
+            elif native.graphs:
+                raise SetupError("option `native.graphs`: this model cannot be recorded")
         self.context_length = min(self._model.context_length, self._model.pages * PAGE)
         prefill = native.prefill_tokens or (256 if options.own_devices[0].type == "cpu" else 4096)
         self._shares = isinstance(self._model, DecoderModel) and native.prefix_tokens > 0

@@ -60,6 +60,8 @@ def _adjust(row: Tensor, sequence: Sequence) -> None:
     if (params.frequency_penalty or params.presence_penalty) and (counts := Counter(sequence.output)):
         times = row.new_tensor(list(counts.values()))
         row[list(counts)] -= times * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
+    if sequence.output and (forced := sequence.follows.get(sequence.output[-1])) is not None:
+        row.fill_(-torch.inf)[forced] = 0
 
 
 def truncate(probs: Tensor, params: Params) -> None:

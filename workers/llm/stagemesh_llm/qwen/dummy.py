@@ -85,19 +85,19 @@ def media_tokens(tokens: str) -> dict[str, str]:
     return {f"{role}_token": token for role, token in zip(MEDIA_ROLES, tokens.split(), strict=True)}
 
 
-def write_tokenizer(folder: Path, added: str, media: Mapping[str, str]) -> None:
+def write_tokenizer(folder: Path, added: str, media: Mapping[str, str], words: int = WORDS) -> None:
     """Text is read byte by byte, but for the roles' names. Every other id reads as a word of its own."""
     merges = [(role[:i], role[i]) for role in ROLES for i in range(1, len(role))]
     pieces = [*bytes_to_unicode().values(), *(a + b for a, b in merges if a + b not in ROLES)]
     letters = string.ascii_lowercase
-    pieces += ["Ġ" + "".join(letters[i // 26**place % 26] for place in range(4)) for i in range(len(pieces), WORDS)]
+    pieces += ["Ġ" + "".join(letters[i // 26**place % 26] for place in range(4)) for i in range(len(pieces), words)]
     for role, number in ROLES.items():
         pieces[number] = role
     write_json(folder / "vocab.json", {piece: i for i, piece in enumerate(pieces)})
     (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in merges))
     flags = dict.fromkeys(("lstrip", "rstrip", "normalized", "single_word"), False)
     tokens = {
-        WORDS + i: {"content": token, "special": token not in QWEN3_PLAIN_TOKENS, **flags}
+        words + i: {"content": token, "special": token not in QWEN3_PLAIN_TOKENS, **flags}
         for i, token in enumerate(added.split())
     }
     config = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
@@ -107,9 +107,12 @@ def write_tokenizer(folder: Path, added: str, media: Mapping[str, str]) -> None:
     )
 
 
-def write_one_file_tokenizer(folder: Path, added: Sequence[str]) -> None:
-    write_tokenizer(folder, " ".join(added), {})
-    Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": added[2]})
+def write_one_file_tokenizer(folder: Path, added: Sequence[str], words: int = WORDS, **roles: str) -> None:
+    """The first of `added` ends a text."""
+    write_tokenizer(folder, " ".join(added), {}, words)
+    tokenizer = Qwen2Tokenizer.from_pretrained(folder, eos_token=added[0], pad_token=None)
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": added[0]}
+    write_json(folder / "tokenizer_config.json", config | roles)
     for file in "vocab.json", "merges.txt":
         (folder / file).unlink()

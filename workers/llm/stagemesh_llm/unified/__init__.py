@@ -1,0 +1,1 @@
+"""The thinkers of BAGEL and HunyuanImage-3.0."""
