@@ -101,7 +101,28 @@ def hunyuan():
     }
 
 
-CASES = {"fish-s2": fish, "cosyvoice3": cosyvoice, "bagel": bagel, "hunyuan-image-3": hunyuan}
+def dynin():
+    heard = {"type": "input_audio", "input_audio": {"data": recording(1.53, 16000).partition(",")[2], "format": "wav"}}
+    happy = "gender-male_emotion-happy_speed-slow_pitch-low"
+    return {
+        "text": chat("Hello?", max_tokens=32),
+        "two blocks": chat("Hello?", max_tokens=256, temperature=0.8, num_inference_steps=6),
+        "sees": chat(picture(90, 51), "What is it?"),
+        "hears": chat(heard, max_tokens=8),
+        "draws": drawing("a cup", num_inference_steps=3),
+        "edits": drawing("make it red", picture(150, 100), guidance_scale=2),
+        "speaks": speech(frames=150, stage_params={"token2text": {"num_inference_steps": 40}}, sample_rate=22050),
+        "in a style": speech(
+            frames=20,
+            voice=happy,
+            temperature=0.7,
+            stage_params={"token2text": {"guidance_scale": 0}},
+            sample_rate=22050,
+        ),
+    }
+
+
+CASES = {"dynin-omni": dynin, "fish-s2": fish, "cosyvoice3": cosyvoice, "bagel": bagel, "hunyuan-image-3": hunyuan}
 
 
 def ask(url, model, route, body):

@@ -23,6 +23,7 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Scale = Annotated[float, Field(ge=0, le=50)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -96,6 +97,8 @@ class StageSampling(SpeechSampling, Ending):
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     logit_bias: Biases | None = None
+    num_inference_steps: Count | None = None
+    guidance_scale: Scale | None = None
 
 
 class Staged(Body):

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, model_val
 from stagemesh.canvas import Canvas
 from stagemesh.errors import RequestError
 from stagemesh.messages import Lora
-from stagemesh_gateway.bodies import Body, ChatBody, Seed, Staged
+from stagemesh_gateway.bodies import Body, ChatBody, Scale, Seed, Staged
 from stagemesh_gateway.parsing import from_form
 
 MAX_IMAGES = 10
@@ -28,7 +28,6 @@ def _addresses(value: Any) -> Any:
 
 
 Prompt = Annotated[str, Field(max_length=32_000), BeforeValidator(lambda v: _as_typed(v) if isinstance(v, str) else v)]
-Scale = Annotated[float, Field(ge=0, le=50)]
 Whole = Annotated[int, Field(ge=-(2**31), lt=2**31)]  # a model has its own range, which its refusal states
 Side = Annotated[int, Field(ge=1, lt=2**31)]
 Addresses = Annotated[list[str], BeforeValidator(_addresses), Field(max_length=16)]

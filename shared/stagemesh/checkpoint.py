@@ -26,6 +26,8 @@ WELL_KNOWN = (  # only to suggest, in place of a mistyped name
     "demo", "Tongyi-MAI/Z-Image-Turbo", "Qwen/Qwen-Image", "Qwen/Qwen-Image-Edit", "black-forest-labs/FLUX.1-dev",
     "Qwen/Qwen3-Omni-30B-A3B-Instruct", "Qwen/Qwen2.5-Omni-7B", "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
     *(f"Qwen/Qwen3-TTS-12Hz-1.7B-{kind}" for kind in ("CustomVoice", "VoiceDesign", "Base")),
+    "FunAudioLLM/Fun-CosyVoice3-0.5B-2512", "fishaudio/s2-pro", "ByteDance-Seed/BAGEL-7B-MoT", "snu-aidas/Dynin-Omni",
+    "tencent/HunyuanImage-3.0-Instruct",
 )  # fmt: skip
 _CAUSES = {  # the hub's own messages run to many lines
     "RepositoryNotFoundError": "it has no such model, or it is private and needs HF_TOKEN",

@@ -1,6 +1,7 @@
 """Cuts streaming text into pieces to speak. The cuts depend on the text alone, never on how it arrived."""
 
 import re
+from collections.abc import Callable
 
 FIRST, LATER = (8, 60), (60, 300)
 """Characters before a comma may cut, and before any space does. The first piece is short: the listener waits for it."""
@@ -35,6 +36,22 @@ class Clauses:
         cuts = [match.end() for match in (next(ends, None), _CLAUSE.search(text, soft)) if match]
         cuts += [text.find(" ", hard) + 1, len(text) if len(text) == 2 * hard else 0]
         return min(filter(None, cuts), default=None)
+
+
+def joined(
+    text: str, count: Callable[[str], int], limits: tuple[int, int], long: int, enough: int, short: int
+) -> list[str]:
+    """Sentences, joined up to `long` tokens, or past that while there are not `enough`. So is a `short` end."""
+    clauses, found, sizes = Clauses(limits, limits), [""], [0]
+    for sentence in (*clauses.push(text), *clauses.flush()):
+        if sizes[-1] + (size := count(sentence)) > long and sizes[-1] > enough:
+            found.append("")
+            sizes.append(0)
+        found[-1] += sentence
+        sizes[-1] += size
+    if len(found) > 1 and sizes[-1] < short:
+        found[-2:] = ["".join(found[-2:])]
+    return [piece.strip() for piece in found]
 
 
 def without_markdown(text: str) -> str:

@@ -64,6 +64,11 @@ class Context:
             raise SetupError(f"stage {self.name!r} needs a `model`")
         return Checkpoint(self.spec.model, self.spec.revision).download(parts, code)
 
+    def companion(self, model: str) -> Path:
+        """A second model that this one needs: the folder of that name in a local checkpoint, or else the hub's."""
+        inside = Path(self.spec.model or "") / Path(model).name
+        return inside if inside.is_dir() else Checkpoint(model).download()
+
 
 class Example(NamedTuple):
     task: Task

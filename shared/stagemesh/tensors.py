@@ -25,6 +25,7 @@ class Entry(Struct, omit_defaults=True):
     std: float = 0
     rows: int | None = None  # those past this many are zero
     blank: int | None = None  # and so is this one
+    values: list[float] | None = None  # of a table that is not learned
 
     @property
     def count(self) -> int:

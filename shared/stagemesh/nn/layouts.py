@@ -73,3 +73,20 @@ def from_hunyuan(weights: Weights, given: Mapping[str, Any]) -> tuple[Weights, d
         elif ours != name:
             makers[ours] = partial(weights.__getitem__, name)
     return weights.derive(makers), config
+
+
+def from_llada(weights: Weights, given: Mapping[str, Any]) -> tuple[Weights, dict[str, Any]]:
+    config = {
+        **given, "num_hidden_layers": given["n_layers"], "hidden_size": given["d_model"],
+        "num_attention_heads": given["n_heads"], "num_key_value_heads": given.get("n_kv_heads") or given["n_heads"],
+    }  # fmt: skip
+    parts = {
+        "input_layernorm": "attn_norm", "post_attention_layernorm": "ff_norm", "self_attn.o_proj": "attn_out",
+        "mlp.gate_proj": "ff_proj", "mlp.up_proj": "up_proj", "mlp.down_proj": "ff_out",
+    } | {f"self_attn.{name}_proj": f"{name}_proj" for name in "qkv"}  # fmt: skip
+    names = {f"layers.{i}.{ours}": f"blocks.{i}.{one}" for i in range(given["n_layers"]) for ours, one in parts.items()}
+    makers = {
+        f"{ours}.weight": partial(weights.__getitem__, f"{one}.weight")
+        for ours, one in (names | {"norm": "ln_f"}).items()
+    }
+    return weights.derive(makers), config

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from stagemesh.errors import SetupError
 from stagemesh.tensors import Entry, list_tensors
 
-DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I64": torch.int64}
 
 
 def random_tensor(entry: Entry, device: torch.device) -> Tensor:
+    if entry.values:
+        return torch.tensor(entry.values).view(entry.shape).to(device, DTYPES[entry.dtype])
     generator = torch.Generator(device).manual_seed(entry.seed)
     tensor = torch.randn(entry.shape, generator=generator, device=device).mul_(entry.std).add_(entry.mean)
     if entry.rows is not None:

@@ -83,6 +83,7 @@ class _Work:
 class ChatStage(EngineStage):
     OPTIONS: ClassVar[type[ChatOptions]] = ChatOptions
     PROMPTER = Prompter
+    SUGGESTED: tuple[str, ...] = "temperature", "top_p", "top_k", "repetition_penalty"  # by generation_config.json
 
     def __init__(self, context: Context) -> None:
         options = self._options = context.options(self.OPTIONS)
@@ -97,18 +98,19 @@ class ChatStage(EngineStage):
         self._end_tokens = frozenset(
             [*(ends if isinstance(ends, list) else [ends]), self._reader.tokenizer.eos_token_id]
         ) - {None}
-        self._defaults = {
-            key: config[key] for key in ("temperature", "top_p", "top_k", "repetition_penalty") if key in config
-        }
+        self._defaults = {key: config[key] for key in self.SUGGESTED if key in config}
         self._defaults |= options.defaults.given()
         own = self._reader.describe()
         self.description = msgspec.structs.replace(
             own,
-            parameters=SAMPLING + self.engine.parameters + own.parameters,
+            parameters=self.honoured() + own.parameters,
             context_length=self.engine.context_length,
         )
         if unknown := set(self._defaults) - set(self.description.parameters):
             raise SetupError(f"stage {context.name!r} cannot honour these `defaults`: {', '.join(sorted(unknown))}")
+
+    def honoured(self) -> tuple[str, ...]:
+        return SAMPLING + self.engine.parameters
 
     def load_reader(self, options: ChatOptions) -> Reader:
         try:
@@ -137,7 +139,10 @@ class ChatStage(EngineStage):
             return
         work.open_inputs -= 1
         if not work.open_inputs:
-            self._start(self._sequence(job, list(work.inputs.values())), list(job.history))
+            self._begin(job, list(work.inputs.values()))
+
+    def _begin(self, job: Job, inputs: list[list[Chunk]]) -> None:
+        self._start(self._sequence(job, inputs), list(job.history))
 
     def _start(self, sequence: Sequence, history: list[Chunk | None]) -> None:
         reply = Reply(sequence, self.engine, self._vocabulary, self._finish)

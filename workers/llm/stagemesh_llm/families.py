@@ -65,3 +65,13 @@ def unified(config: dict[str, Any]) -> dict[str, StageSpec] | None:
         "denoise": StageSpec("diffusion", f"{name}-denoise", inputs=["thinker"]),
         "decode": StageSpec("diffusion", f"{name}-decode", inputs=["denoise"], output="image"),
     }
+
+
+def dynin(config: dict[str, Any]) -> dict[str, StageSpec] | None:
+    if config.get("model_type") != "dynin_omni":
+        return None
+    return {
+        "token2text": StageSpec("llm", "dynin-token2text", output="text"),
+        "token2image": StageSpec("diffusion", "dynin-token2image", inputs=["token2text"], output="image"),
+        "token2audio": StageSpec("codec", "dynin-token2audio", inputs=["token2text"], output="audio"),
+    }

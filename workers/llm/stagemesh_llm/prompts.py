@@ -14,6 +14,7 @@ from stagemesh.errors import RequestError
 from stagemesh.graph import Description
 from stagemesh.messages import Message, Params, Part, Prompt, Task
 from stagemesh_llm.engine import Engine, Input
+from stagemesh_llm.text import as_text
 
 
 def too_long(tokens: object, engine: Engine, param: str, extra: str = "") -> RequestError:
@@ -33,6 +34,15 @@ class Reader(ABC):
 
     def template(self, params: Params) -> str:
         return ""
+
+    def encode(self, text: str) -> list[int]:
+        return as_text(self.tokenizer, text)
+
+    def check_messages(self, messages: list[Message]) -> None:
+        """For a model that has no template."""
+        if any(message.tool_calls for message in messages):
+            raise RequestError("This model has no place for `tool_calls`.", "messages")
+        self.check_size(sum(1 + sum(len(part.text or "") for part in one.parts) for one in messages), "messages")
 
     def check_size(self, characters: int, param: str) -> None:
         """Tokenizing megabytes would stall every other request, only to refuse this one."""

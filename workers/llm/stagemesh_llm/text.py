@@ -13,6 +13,12 @@ _PLAIN = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(b): b for b in _PLAIN} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PLAIN}))}
 
 
+def as_text(tokenizer: Any, text: str) -> list[int]:
+    """A control token that a user types stays text."""
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return ids
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self.backend = tokenizer.backend_tokenizer

@@ -37,7 +37,7 @@ class PlainDecode(GeneratorStage):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        options, path = context.options(DeviceOptions), context.model_path()
+        options, path = context.options(DeviceOptions), self.folder(context)
         placement.budget(context)
         self._place = place = Placement.choose(options.own_device, options.dtype, torch.bfloat16)
         with torch.inference_mode():
@@ -46,8 +46,12 @@ class PlainDecode(GeneratorStage):
         self._run = tuning.Runner(tuning.ModelOptions(), place)
 
     @classmethod
+    def folder(cls, context: Context) -> Path:
+        return context.model_path()
+
+    @classmethod
     def claim(cls, context: Context) -> Claim | None:
-        path = context.model_path() / cls.FILE
+        path = cls.folder(context) / cls.FILE
         return placement.claim(context, context.options(DeviceOptions), path, (cls.PREFIX,), False, room=6 * GB)
 
     def example(self) -> Example:

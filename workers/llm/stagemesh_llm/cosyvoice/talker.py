@@ -6,6 +6,7 @@ import torch
 from tokenizers import AddedToken
 from transformers import Qwen2Tokenizer
 
+from stagemesh import clauses
 from stagemesh.checkpoint import Checkpoint, read_json
 from stagemesh.graph import Description
 from stagemesh.messages import Params, Speaker
@@ -53,7 +54,8 @@ class CosyVoiceTalker(ReadingTalker):
 
     def cut(self, text: str) -> list[str]:
         # The makers' examples have users write the system prompt themselves.
-        return words.pieces(text.removeprefix(SYSTEM + words.CONTROL[0]), lambda piece: len(self.encode(piece)))
+        text = text.removeprefix(SYSTEM + words.CONTROL[0])
+        return clauses.joined(text, lambda piece: len(self.encode(piece)), *words.PIECES)
 
     def write(self, script: Script, text: str, speaker: Speaker | None, params: Params) -> None:
         """With instructions, or without the recording's words, only the flow hears the recording."""

@@ -1,9 +1,5 @@
 """CosyVoice3's text: the tokens that its makers add in code, and the pieces into which a long text is cut."""
 
-from collections.abc import Callable
-
-from stagemesh.clauses import Clauses
-
 CONTROL = "<|endofprompt|>", "<|endofsystem|>"
 _SOUNDS = (
     "[breath] <strong> </strong> [noise] [laughter] [cough] [clucking] [accent] [quick_breath] <laughter> </laughter> "
@@ -24,18 +20,5 @@ _ARPABET = sorted([*_CONSONANTS.split(), *(vowel + stress for vowel in _VOWELS.s
 ADDED = [CONTROL[0], *_SOUNDS.split(), CONTROL[1], *(f"[{one}]" for one in (*_ARPABET, *_PINYIN.split()))]
 """In the order of their ids."""
 
-LONG, ENOUGH, SHORT = 80, 60, 20
-
-
-def pieces(text: str, count: Callable[[str], int]) -> list[str]:
-    """It was trained on up to 30 seconds. As its makers do, this joins sentences up to about `LONG` tokens."""
-    clauses, found, sizes = Clauses((150, 300), (150, 300)), [""], [0]
-    for sentence in (*clauses.push(text), *clauses.flush()):
-        if sizes[-1] + (size := count(sentence)) > LONG and sizes[-1] > ENOUGH:
-            found.append("")
-            sizes.append(0)
-        found[-1] += sentence
-        sizes[-1] += size
-    if len(found) > 1 and sizes[-1] < SHORT:
-        found[-2:] = ["".join(found[-2:])]
-    return [piece.strip() for piece in found]
+PIECES = (150, 300), 80, 60, 20
+"""For `clauses.joined`, as the makers cut a text. It was trained on up to 30 seconds."""

@@ -7,16 +7,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import PIL.Image
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stagemesh.messages import Message
-from stagemesh.nn.linear import stored
+from stagemesh.nn.encoder import encoder
 from stagemesh.nn.placement import Placement
 from stagemesh.nn.unified.trunk import Memory, Trunk
 from stagemesh.nn.weights import Weights
 from stagemesh_llm.native.model import CacheSize, DecoderModel, Running
 from stagemesh_llm.native.scheduler import PAGE, Span
+from stagemesh_llm.text import as_text
 
 Piece = list[int] | PIL.Image.Image
 
@@ -44,27 +44,8 @@ class Primer(NamedTuple):
 
 
 def siglip(weights: Weights, heads: int, place: Placement) -> Callable[[Tensor, int], Tensor]:
-    """SigLIP's encoder, from embeddings [patches, hidden], of which only the first so many are attended to."""
-
-    def norm(own: Weights) -> Callable[[Tensor], Tensor]:
-        weight, bias = place(own["weight"]), place(own["bias"])
-        return lambda x: F.layer_norm(x, weight.shape, weight, bias, 1e-6)
-
-    layers, last = [], norm(weights / "post_layernorm")
-    for one in (weights / "encoder.layers" / i for i in range((weights / "encoder.layers").count("mlp.fc1.bias"))):
-        qkv = stored(one / "self_attn", place, "q_proj", "k_proj", "v_proj", biased=True)
-        others = (stored(one, place, name, biased=True) for name in ("self_attn.out_proj", "mlp.fc1", "mlp.fc2"))
-        layers.append((norm(one / "layer_norm1"), norm(one / "layer_norm2"), qkv, *others))
-
-    def encode(x: Tensor, real: int) -> Tensor:
-        for first, second, qkv, out, up, down in layers:
-            query, key, value = qkv(first(x)).view(1, len(x), 3, heads, -1).permute(2, 0, 3, 1, 4)
-            heard = F.scaled_dot_product_attention(query, key[:, :, :real], value[:, :, :real])
-            x = x + out(heard[0].transpose(0, 1).flatten(1))
-            x = x + down(F.gelu(up(second(x)), approximate="tanh"))
-        return last(x)
-
-    return encode
+    names = "encoder.layers", "post_layernorm", "layer_norm1", "layer_norm2", "mlp.fc1", "mlp.fc2"
+    return encoder(weights, names, heads, 1e-6, "tanh", place)
 
 
 class Unified[T: Trunk](DecoderModel):
@@ -108,8 +89,7 @@ class Unified[T: Trunk](DecoderModel):
     def see(self, memory: Memory, image: PIL.Image.Image, noise: torch.Generator, drawing: bool) -> Memory: ...
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        return ids
+        return as_text(self.tokenizer, text)
 
     def write(self, memory: Memory, ids: list[int]) -> Memory:
         return self.trunk.read(self.trunk.text(memory, ids)) if ids else memory

@@ -142,9 +142,7 @@ class UnifiedStage(ChatStage):
         if idle := job.params.given().keys() & set(FOR_DRAWING):
             raise RequestError(f'`{min(idle)}` is for drawing, which needs `modalities: ["image"]`.', min(idle))
         messages = self._messages(job, inputs)
-        if any(message.tool_calls for message in messages):
-            raise RequestError("This model has no place for `tool_calls`.", "messages")
-        self._reader.check_size(sum(len(part.text or "") for one in messages for part in one.parts), "messages")
+        self._reader.check_messages(messages)
         pieces = self._model.chat(messages)
         edge = max((i + 1 for i, piece in enumerate(pieces) if not isinstance(piece, list)), default=0)
         return pieces[:edge], [one for piece in pieces[edge:] if isinstance(piece, list) for one in piece]
