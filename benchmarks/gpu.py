@@ -20,9 +20,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import families
 import omni
 import sleep
 from common import STAGEMESH, apart, serve, show, timed
+from stagemesh import targets
 from stagemesh.bench import load, report
 from stagemesh.bench.workload import Workload
 from stagemesh.nn.placement import find_device
@@ -150,7 +152,24 @@ def sleeping(folder, args):
     show(sleep.COLUMNS, [sleep.measure(checkpoint, "speech", {"max_new_tokens": 12})])
 
 
-PARTS = {"checks": checks, "tts": tts, "omni": spoken_answers, "diffusion": drawings, "sleep": sleeping}
+def other_families(folder, args):
+    """Each must give what its makers' code gave on a CPU. HunyuanImage is timed `small`, as it needs six devices."""
+    rows = []
+    for family in families.WORK:
+        stages = targets.resolve(tiny := dummy(family, folder)).stages
+        with serve(tiny, *(f"--set={name}.dtype=float32" for name in stages)) as url:
+            print(family, "differs from its record in", families.differing(url, family) or "nothing", flush=True)
+        size = "small" if args.size == "full" and "hunyuan" in family else args.size
+        with serve(dummy(family, folder / "timed", "--size", size, "--no-weights")) as url:
+            rates = zip(families.WORK[family], families.measure(url, family, 8), strict=True)
+            rows += [(family, kind, rate) for kind, (rate, _) in rates]
+    show(["Model", "Request", "Requests/s at 8 clients"], rows)
+
+
+PARTS = {
+    "checks": checks, "tts": tts, "omni": spoken_answers, "diffusion": drawings, "sleep": sleeping,
+    "families": other_families,
+}  # fmt: skip
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,6 +1,6 @@
 """Requests for the families whose references cannot be installed, and a record of what their makers' code answers.
 
-The records were made with `python tests/makers.py FAMILY URL`. At the URL, the makers' code (docs/models.md names the
+The records were made with `python tests/makers.py FAMILY URL`. At the URL, the makers' code (docs/families.md names the
 commits) served `stagemesh dummy FAMILY` in float32 on a CPU, and had loaded every weight strictly. Where it draws
 random numbers, it was given ours. A record is a reply's text, or its length and a few hundred evenly spread values.
 """
@@ -101,14 +101,18 @@ def hunyuan():
     }
 
 
+def heard(seconds):
+    data = recording(seconds, 16000).partition(",")[2]
+    return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+
+
 def dynin():
-    heard = {"type": "input_audio", "input_audio": {"data": recording(1.53, 16000).partition(",")[2], "format": "wav"}}
     happy = "gender-male_emotion-happy_speed-slow_pitch-low"
     return {
         "text": chat("Hello?", max_tokens=32),
         "two blocks": chat("Hello?", max_tokens=256, temperature=0.8, num_inference_steps=6),
         "sees": chat(picture(90, 51), "What is it?"),
-        "hears": chat(heard, max_tokens=8),
+        "hears": chat(heard(1.53), max_tokens=8),
         "draws": drawing("a cup", num_inference_steps=3),
         "edits": drawing("make it red", picture(150, 100), guidance_scale=2),
         "speaks": speech(frames=150, stage_params={"token2text": {"num_inference_steps": 40}}, sample_rate=22050),
@@ -125,13 +129,21 @@ def dynin():
 CASES = {"dynin-omni": dynin, "fish-s2": fish, "cosyvoice3": cosyvoice, "bagel": bagel, "hunyuan-image-3": hunyuan}
 
 
+def _pixels(found):
+    return np.asarray(PIL.Image.open(io.BytesIO(base64.b64decode(found["b64_json"]))), int)
+
+
+def last_image(events):
+    return _pixels(json.loads(events.rpartition(b"data: ")[2]))
+
+
 def ask(url, model, route, body):
     reply = httpx.post(url + route, json=body | {"model": model}, timeout=600)
     assert reply.status_code == 200, reply.text
     if route == SPEECH:
         return pcm(reply.content)
     if "data" in (found := reply.json()):
-        return np.asarray(PIL.Image.open(io.BytesIO(base64.b64decode(found["data"][0]["b64_json"]))), int)
+        return _pixels(found["data"][0])
     return found["choices"][0]["message"]["content"]
 
 
@@ -139,6 +151,14 @@ def summary(reply):
     if isinstance(reply, str):
         return reply
     return {"shape": list(reply.shape), "values": reply.flat[np.linspace(0, reply.size - 1, KEPT, dtype=int)].tolist()}
+
+
+def matches(found, expected):
+    """Within 3 levels of a byte or of 16-bit sound."""
+    if isinstance(expected, str):
+        return found == expected
+    assert np.std(expected["values"]) > 20
+    return found["shape"] == expected["shape"] and np.abs(np.subtract(found["values"], expected["values"])).max() <= 3
 
 
 def recorded(family):

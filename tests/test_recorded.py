@@ -20,7 +20,7 @@ from stagemesh.nn.placement import Placement
 from stagemesh.platforms import Platform
 from stagemesh_llm.engine import EngineOptions, NativeOptions
 from stagemesh_llm.native.engine import NativeEngine
-from stagemesh_llm.talker.sampling import Chooser, Rule, noise_offsets, noise_table
+from stagemesh_llm.talker.sampling import Chooser, Nucleus, Rule, noise_offsets, noise_table
 from test_native import checkpoint, finish, submit
 from test_talker import codes, joined, requests, spoken
 
@@ -112,6 +112,20 @@ def test_a_codecs_graphs_give_the_plain_sound(dummy, accelerate, family):
 
 
 @direct
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["fish-s2", "cosyvoice3"])
+def test_a_reading_talkers_graphs_give_the_plain_codes(dummy, accelerate, family):
+    def speak(graphs):
+        stage = load_stage(dummy(family), "talker", dtype="float32", graphs=graphs, slots=2)
+        assert bool(stage.frames.graphs) == graphs
+        return spoken(complete([Run(stage, [Text("Hi.")], seed, max_new_tokens=4) for seed in range(2)]))
+
+    expected = speak(False)
+    accelerate()
+    assert speak(True) == expected
+
+
+@direct
 def test_the_kernel_chooses_what_the_plain_sampler_does():
     from stagemesh_llm.talker.fused import FusedChooser
 
@@ -122,7 +136,8 @@ def test_the_kernel_chooses_what_the_plain_sampler_does():
     rules, noise = torch.tensor(rules, device=device), noise_table(300, device)
     logits = (torch.randn(60, 300, generator=torch.Generator().manual_seed(0)) * 3).to(device)
     given = logits, noise_offsets(range(60), range(60), 2).to(device)[:, 1:]
-    assert FusedChooser(rules, noise)(*given).equal(Chooser(rules, 300, noise)(*given))
+    for nucleus in Nucleus:
+        assert FusedChooser(rules, noise, nucleus)(*given).equal(Chooser(rules, 300, noise, nucleus)(*given))
     assert set(FusedChooser(rules[:4], noise)(logits[:4] * torch.nan, given[1][:4]).flatten().tolist()) <= set(
         range(300)
     )
@@ -141,7 +156,7 @@ def test_graphs_that_disagree_are_not_used(dummy, accelerate, monkeypatch, caplo
 
 
 @pytest.mark.skipif(DIRECT, reason="those tests run directly")
-@pytest.mark.parametrize(("which", "count"), [("not thorough", 3), thorough("thorough", 5)])
+@pytest.mark.parametrize(("which", "count"), [("not thorough", 3), thorough("thorough", 7)])
 def test_in_tritons_interpreter(which, count):
     """Triton reads that switch once, when it is imported."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", which, __file__]

@@ -94,7 +94,9 @@ class Token2Text(ChatStage):
             if not 1 <= params.given().get(key, 1) <= most:
                 raise RequestError(f"`{key}` must be from 1 to {most}.", key)
         if draws:
-            asked = Brief.of(Conversation(self._messages(job, inputs)))
+            asked = Brief.of(Conversation(messages := self._messages(job, inputs)))
+            if any(part.audio or part.video for part in messages[-1].parts):
+                raise RequestError("This model draws from text and an image, not from audio or video.", "messages")
             images = next((one for source in inputs for one in source if isinstance(one, Brief)), asked).images
             self._engine.run(job, self._draw(job, asked.prompt, images, params))
         elif job.task == "speech":
@@ -154,7 +156,9 @@ class Token2Text(ChatStage):
     def _speak(self, job: Job, text: str, params: Params) -> Program[None]:
         """A sheet holds about 15 seconds, so a long text is spoken in pieces."""
         delivered, length = [one for one in job.history if isinstance(one, Codes)], params.max_new_tokens or MOST_UNITS
-        pieces = clauses.joined(text, lambda piece: len(self._prompts.encode(piece)), (100, 160), 40, 0, 0)
+        width = max(1.5, len(text) / max(1, len(self._prompts.encode(text))))  # characters to a token
+        limits = int(24 * width), int(36 * width)
+        pieces = clauses.joined(text, lambda piece: len(self._prompts.encode(piece)), limits, 40, 0, 0)
         for number, piece in enumerate(filter(None, pieces)):
             ids = self._prompts.speaking(piece)
             if number < len(delivered):
