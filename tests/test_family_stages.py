@@ -108,8 +108,9 @@ def test_cosyvoice_speaks_a_long_text_in_pieces_whatever_its_cache(dummy):
 
 def test_dynin_stops_at_a_stop_string_and_speaks_only_what_came_before(dummy):
     stage, question = load_stage(dummy("dynin-omni"), "token2text"), [asking(Part(video=Video([PICTURE] * 2)))]
-    asked = {"max_tokens": 4, "num_inference_steps": 1}
+    asked = {"max_tokens": 8, "temperature": 2, "num_inference_steps": 1}
     words = [one.text for one in complete([start(stage, question, asked, [])])[0] if isinstance(one, Text)]
+    words = [word for word in words if word]
     asked |= {"stop": [words[-1]], "max_new_tokens": 3}
     (chunks,) = complete([start(stage, question, asked, ["token2audio"])])
     said = "".join(one.text for one in chunks if isinstance(one, Text))
