@@ -84,6 +84,7 @@ def test_a_stage_fetches_its_own_weights_and_no_copies(monkeypatch, tmp_path):
         fetched[:] = filter_repo_objects(hub, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)
         return tmp_path
 
+    (tmp_path / "model_index.json").write_text('{"_class_name": "FluxPipeline"}')
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, file, **_: tmp_path / file)
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
     Checkpoint("maker/painter").download(["vae"])
