@@ -49,7 +49,7 @@ def test_requests_that_share_batches_get_what_the_makers_code_gives_each_alone(g
 
 
 ENDLESS = {
-    "fish-s2": speech(LONG * 5, 4000),
+    "fish-s2": speech(LONG, 600),
     "cosyvoice3": speech(LONG * 20, 4000, **VOICE),
     "bagel": drawing("a cup", size="128x128", num_inference_steps=200, n=8),
     "hunyuan-image-3": drawing("a cup", bot_task="image", num_inference_steps=100, n=4),
