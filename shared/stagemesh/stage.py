@@ -105,6 +105,10 @@ class Job:
             raise RuntimeError("a chunk that died with its producer must be emitted again")
         self._cursor += count
 
+    def seed_of(self, part: int) -> int:
+        """For a stage that does a request in parts. It stays clear of the seeds of the request's other choices."""
+        return (self.seed + (part << 53)) % 2**63
+
     def part(self, history: Sequence[Chunk | None], send: Callable[["Job", Output], None]) -> "Job":
         """A job like this one whose output goes to `send`, for a stage that does a request as several."""
         part = copy.copy(self)

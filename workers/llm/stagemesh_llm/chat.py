@@ -207,6 +207,13 @@ class ChatStage(EngineStage):
         return messages
 
 
+def brief_of(messages: list[Message], inputs: list[list[Chunk]]) -> Brief:
+    """What to draw: the user's last message, with the images of an image route's request if it is one."""
+    asked = Brief.of(Conversation(messages))
+    sent = next((chunk for source in inputs for chunk in source if isinstance(chunk, Brief)), asked)
+    return Brief(asked.prompt, sent.images)
+
+
 def _gathered(inputs: list[list[Chunk]]) -> tuple[list[Chunk], str]:
     """The text of earlier stages is the user's next message, or continues a completion's prompt."""
     texts = ["".join(chunk.text for chunk in source if isinstance(chunk, Text)) for source in inputs]

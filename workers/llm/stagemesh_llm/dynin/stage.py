@@ -10,14 +10,14 @@ from transformers import PreTrainedTokenizerFast
 from stagemesh import clauses
 from stagemesh.checkpoint import read_json
 from stagemesh.errors import RequestError, SetupError
-from stagemesh.messages import Brief, Chunk, Codes, Conversation, Cutoff, Message, Params, Part, Text, Usage
+from stagemesh.messages import Chunk, Codes, Conversation, Cutoff, Message, Params, Part, Text, Usage
 from stagemesh.nn import placement
 from stagemesh.nn.dynin import BITS, UNITS
 from stagemesh.nn.linear import linear
 from stagemesh.nn.placement import Placement, Positive
 from stagemesh.nn.weights import Weights
 from stagemesh.stage import Context, Example, Job
-from stagemesh_llm.chat import ChatOptions, ChatStage
+from stagemesh_llm.chat import ChatOptions, ChatStage, brief_of
 from stagemesh_llm.dynin import unmasking
 from stagemesh_llm.dynin.engine import Program, Unmasker
 from stagemesh_llm.dynin.prompts import EOA, EOI, PACES, PLAIN, SIDE, Prompts
@@ -94,11 +94,10 @@ class Token2Text(ChatStage):
             if not 1 <= params.given().get(key, 1) <= most:
                 raise RequestError(f"`{key}` must be from 1 to {most}.", key)
         if draws:
-            asked = Brief.of(Conversation(messages := self._messages(job, inputs)))
+            asked = brief_of(messages := self._messages(job, inputs), inputs)
             if any(part.audio or part.video for part in messages[-1].parts):
                 raise RequestError("This model draws from text and an image, not from audio or video.", "messages")
-            images = next((one for source in inputs for one in source if isinstance(one, Brief)), asked).images
-            self._engine.run(job, self._draw(job, asked.prompt, images, params))
+            self._engine.run(job, self._draw(job, asked.prompt, asked.images, params))
         elif job.task == "speech":
             text = "".join(one.text for source in inputs for one in source if isinstance(one, Text))
             self._engine.run(job, self._speak(job, text, params))

@@ -46,7 +46,7 @@ class Sheet:
     def __post_init__(self) -> None:
         saved = self.job.state if isinstance(self.job.state, Unmasked) and self.job.state.part == self.part else None
         self.chosen = torch.tensor(saved.chosen if saved else [OPEN] * self.length)  # columns of the head
-        self.steps, self.seed = saved.steps if saved else 0, (self.job.seed + (self.part << 53)) % 2**63
+        self.steps, self.seed = saved.steps if saved else 0, self.job.seed_of(self.part)
         self._ids = torch.tensor([*self.before, *[MASK] * self.length, *self.after])
 
     def row(self, places: Tensor, before: list[int] | None = None, edge: int = 0) -> Row:

@@ -84,7 +84,7 @@ class ReadingTalker(TalkerStage):
         if reading.number == len(reading.pieces) or (most and reading.number and most - self.spare <= reading.frames):
             return job.finish()
         part = job.part(history, partial(self._forward, job))
-        part.seed = (job.seed + (reading.number << 53)) % 2**63
+        part.seed = job.seed_of(reading.number)
         part.params = replace(job.params, max_new_tokens=most and most - reading.frames)
         super().admit(part)
         reading.part, self._wholes[part] = part, job

@@ -13,12 +13,12 @@ import torch
 from stagemesh.errors import RequestError
 from stagemesh.graph import Description
 from stagemesh.memory import Budget, Claim
-from stagemesh.messages import Brief, Chunk, Conversation, Image, Message, Params, Part, Primed, Text, ToolCall, Usage
+from stagemesh.messages import Chunk, Conversation, Image, Message, Params, Part, Primed, Text, ToolCall, Usage
 from stagemesh.nn import placement
 from stagemesh.nn.placement import Placement, Positive
 from stagemesh.nn.unified.trunk import Memory
 from stagemesh.stage import Context, Example, Job
-from stagemesh_llm.chat import SAMPLING, ChatOptions, ChatStage
+from stagemesh_llm.chat import SAMPLING, ChatOptions, ChatStage, brief_of
 from stagemesh_llm.engine import Engine, Input, NativeOptions, Sequence, Structure, check_options
 from stagemesh_llm.native.attention import cache_size
 from stagemesh_llm.native.engine import NativeEngine
@@ -68,8 +68,6 @@ class UnifiedStage(ChatStage):
         self._sketches: dict[Job, _Sketch] = {}
         super().__init__(context)
         self._end_tokens = frozenset([self._model.end])
-        if self._model.SAMPLING:
-            self._defaults = self._options.defaults.given()
 
     @classmethod
     def claim(cls, context: Context) -> Claim | None:
@@ -108,8 +106,7 @@ class UnifiedStage(ChatStage):
 
     def _drawing(self, job: Job, inputs: list[list[Chunk]], params: Params) -> Drawing:
         messages, thinking = self._messages(job, inputs), self._model.thinking
-        briefs = (chunk for source in inputs for chunk in source if isinstance(chunk, Brief))
-        brief = Brief.of(Conversation(messages))
+        brief = brief_of(messages, inputs)
         task = {"none": "image", None: thinking.tasks[0]}.get(params.bot_task, params.bot_task)
         if task not in thinking.tasks:
             raise RequestError(f"For this model, `bot_task` is one of: {', '.join(thinking.tasks)}.", "bot_task")
@@ -123,8 +120,7 @@ class UnifiedStage(ChatStage):
         if system is None and params.use_system_prompt not in ("None", "custom"):
             system = thinking.system(task)
         self._reader.check_size(len(brief.prompt) + len(system or ""), "prompt")
-        images = [*map(PIL.Image.fromarray, next(briefs, brief).images)]
-        return Drawing(system, images, brief.prompt, task)
+        return Drawing(system, [*map(PIL.Image.fromarray, brief.images)], brief.prompt, task)
 
     def _input(self, job: Job, inputs: list[list[Chunk]], params: Params) -> Input:
         model, noise, draws = self._model, torch.Generator().manual_seed(job.seed), DENOISE in job.readers
@@ -178,6 +174,7 @@ class UnifiedStage(ChatStage):
 
 class BagelStage(UnifiedStage):
     MODEL = BagelThinker
+    SUGGESTED = ()  # the makers' code never reads them
 
 
 class HunyuanStage(UnifiedStage):
