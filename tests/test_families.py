@@ -114,6 +114,7 @@ def test_a_request_survives_the_death_of_every_stage(shared_cluster, gateway, fa
         data += b"".join(pieces)
     assert matches(summary(pcm(data) if route == SPEECH else makers.last_image(data)), expected)
     until(lambda: [one for one in gateway.workers() if one["pid"] != worker.pid])
+    until(lambda: gateway.metric("failovers_total", model=family))
 
 
 @pytest.mark.parametrize("family", [next(iter(CASES))], indirect=True)

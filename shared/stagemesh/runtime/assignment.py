@@ -170,7 +170,8 @@ class Assignment:
             await self._checked.wait()
             if self._cancelled:
                 writer.append(writer.end or End("cancelled"))
-            elif writer.end:
+            elif writer.end:  # later stages in the dead replica's process may not have ended
+                host.meters.failovers.inc(self.delivery.count > 1)
                 self._start_readers(writer, local=False)
             elif self._verdict:
                 raise self._verdict
