@@ -47,21 +47,35 @@ def draw(probs: Tensor, seeds: list[int], positions: list[int]) -> Tensor:
     return block * BLOCK + (blocks[torch.arange(len(probs)), block] / noise[:, :BLOCK]).argmax(-1)
 
 
-def _adjust(row: Tensor, sequence: Sequence) -> None:
+def _adjust(logits: Tensor, sequences: list[Sequence]) -> None:
     """The bias, and then the penalties, in vLLM's order."""
-    params = sequence.params
-    if params.logit_bias:
-        row[list(params.logit_bias)] += row.new_tensor(list(params.logit_bias.values()))
-    if len(sequence.output) < (params.min_tokens or 0):
-        row[[token for token in sequence.end_tokens if token < len(row)]] = -torch.inf
-    if (penalty := params.repetition_penalty or 1) != 1:
-        seen = list({*(sequence.input.ids if sequence.input.embeds is None else ()), *sequence.output})
-        row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-    if (params.frequency_penalty or params.presence_penalty) and (counts := Counter(sequence.output)):
-        times = row.new_tensor(list(counts.values()))
-        row[list(counts)] -= times * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
-    if sequence.output and (forced := sequence.follows.get(sequence.output[-1])) is not None:
-        row.fill_(-torch.inf)[forced] = 0
+    for i, sequence in enumerate(sequences):
+        if bias := sequence.params.logit_bias:
+            logits[i, list(bias)] += logits.new_tensor(list(bias.values()))
+        if len(sequence.output) < (sequence.params.min_tokens or 0):
+            logits[i, [token for token in sequence.end_tokens if token < logits.shape[1]]] = -torch.inf
+    _penalise_repeats(logits, sequences)
+    for i, sequence in enumerate(sequences):
+        params = sequence.params
+        if (params.frequency_penalty or params.presence_penalty) and (counts := Counter(sequence.output)):
+            times = logits.new_tensor(list(counts.values()))
+            logits[i, list(counts)] -= times * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
+        if sequence.output and (forced := sequence.follows.get(sequence.output[-1])) is not None:
+            logits[i].fill_(-torch.inf)[forced] = 0
+
+
+def _penalise_repeats(logits: Tensor, sequences: list[Sequence]) -> None:
+    """Many checkpoints ask for this by default, so all rows are done at once."""
+    cells, penalties = [], []
+    for i, sequence in enumerate(sequences):
+        if (penalty := sequence.params.repetition_penalty or 1) != 1:
+            seen = {*(sequence.input.ids if sequence.input.embeds is None else ()), *sequence.output}
+            cells.append(np.fromiter(seen, np.int64) + i * logits.shape[1])
+            penalties.append(np.full(len(seen), penalty, np.float32))
+    if cells:
+        at, by = (torch.from_numpy(np.concatenate(parts)).to(logits.device) for parts in (cells, penalties))
+        scores = logits.take(at)
+        logits.put_(at, torch.where(scores > 0, scores / by, scores * by))
 
 
 def truncate(probs: Tensor, params: Params) -> None:
@@ -109,8 +123,7 @@ def _argmax(logits: Tensor) -> list[int]:
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token]:
     logits = logits.float()
     raw = {i: logits[i].log_softmax(-1) for i, sequence in enumerate(sequences) if sequence.params.logprobs is not None}
-    for row, sequence in zip(logits, sequences, strict=True):
-        _adjust(row, sequence)
+    _adjust(logits, sequences)
     ids = _argmax(logits)
     if rows := [i for i, sequence in enumerate(sequences) if _temperature(sequence.params) > 1e-5]:
         warm = [sequences[i] for i in rows]
