@@ -22,6 +22,25 @@ def speed_up(half: nn.Module) -> None:
             layer.forward = partial(_normed, layer)
         if type(layer).__name__ == "GroupNorm":
             layer.forward = partial(_grouped, layer)
+        if type(layer).__name__ == "Snake1d" and layer.logscale:
+            layer.forward = partial(_snake, layer)
+        if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
+            _lay_along(layer)
+
+
+def _lay_along(layer: Any) -> None:
+    """A sound goes through as a picture of one row, since only pictures can have their channels last."""
+    if hasattr(layer, "weight_g"):
+        nn.utils.remove_weight_norm(layer)
+    layer.weight.data = layer.weight.data[:, :, None].contiguous(memory_format=torch.channels_last)
+    convolve: Any = F.conv_transpose2d if layer.transposed else F.conv2d
+    geometry = {"stride": (1, *layer.stride), "padding": (0, *layer.padding), "dilation": (1, *layer.dilation)}
+    layer.forward = lambda x: convolve(x[:, :, None], layer.weight, layer.bias, **geometry)[:, :, 0]
+
+
+def _snake(layer: Any, x: Tensor) -> Tensor:
+    wave = (x * layer.alpha.exp()).sin_().square_()
+    return torch.addcmul(x, wave, 1 / (layer.beta.exp() + 1e-9), out=wave)
 
 
 def _grouped(layer: Any, x: Tensor) -> Tensor:
