@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from harness import video_file
 from stagemesh import memory
 from stagemesh.errors import SetupError
+from stagemesh.playback import Player
 from stagemesh.settings import Settings
 from stagemesh_codec.pacing import due, frames_to_decode, frames_to_launch
 from stagemesh_gateway.media import Decoder
+from stagemesh_llm.talker.bundles import Bundler
 from stagemesh_llm.talker.sampling import Chooser, Rule, noise_offsets, noise_table
 
 
@@ -29,6 +31,19 @@ def test_frames_gather_for_a_graph_only_while_the_listener_can_wait(available, s
     frames, wait = frames_to_launch(available, ended, streams, 32), due(0, in_hand, streams, started, ended)
     assert frames in ((1, 2, 4, 8, 16, 32) if available else (0,)) and (ended or frames <= available)
     assert 0 <= wait <= (max(0, in_hand) / 3 if started else 0.11) and not (ended and wait > streams / 9000)
+
+
+@given(st.integers(1, 1024), st.floats(0.002, 0.04), st.lists(st.floats(1, 2), min_size=100, max_size=100))
+def test_bundles_never_leave_a_listener_dry_though_steps_are_uneven(crowd, period, delays):
+    bundler, player, sizes, now = Bundler(), Player(), [], 0
+    for made, delay in enumerate(delays, 1):
+        now += period * delay
+        if not bundler.holds(count := made - sum(sizes), crowd, now):
+            bundler.sent(0.08 * count, now)
+            player.add(0.08 * count, now)
+            sizes.append(count)
+    assert not player.underruns and max(sizes) <= (16 if crowd > 4 else 1) and sizes[0] <= max(1, crowd // 64)
+    assert crowd <= 4 or period > 0.01 or len(sizes) < 15
 
 
 CLAIMS = st.builds(

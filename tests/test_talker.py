@@ -38,7 +38,8 @@ def requests(stage, family, count=6, longest=50):
 
 @pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("family", ["qwen3-omni", "qwen2.5-omni"])
-def test_late_text_a_full_cache_a_resume_and_running_ahead_change_no_code(dummy, family, ahead):
+def test_late_text_a_full_cache_a_resume_and_running_ahead_change_no_code(dummy, family, ahead, monkeypatch):
+    monkeypatch.setattr("stagemesh_llm.talker.bundles.MOST", 1)
     stage = load_stage(dummy(family), "talker", dtype="float32", prefill_tokens=16)
     alone = [complete([run])[0] for run in requests(stage, family)]
     expected = spoken(alone)
@@ -59,7 +60,7 @@ def test_a_crowds_frames_are_bundled_and_resume_from_any_bundle(dummy, monkeypat
         return [[frame for chunk in chunks if isinstance(chunk, Codes) for frame in chunk.frames] for chunks in outputs]
 
     expected = frames(complete(requests(stage, "qwen3-omni", 3)))
-    monkeypatch.setattr("stagemesh_llm.talker.stage.CROWD", 0)
+    monkeypatch.setattr("stagemesh_llm.talker.bundles.CROWD", 0)
     monkeypatch.setattr("stagemesh_llm.talker.stage.time", SimpleNamespace(monotonic=float))  # far ahead of playback
     bundled = complete(requests(stage, "qwen3-omni", 3), random.Random(0))
     sizes = [len(chunk.frames) for chunks in bundled for chunk in chunks if isinstance(chunk, Codes)]

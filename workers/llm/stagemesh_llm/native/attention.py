@@ -52,8 +52,10 @@ class Cache:
 
     def clear(self, pages: list[int]) -> None:
         """A page's unused tail gets a weight of zero, which would not hide a NaN left there."""
-        for page in pages:
-            self.keys[:, page] = self.values[:, page] = 0
+        if pages:
+            chosen = torch.tensor(pages).to(self.keys.device, non_blocking=True)
+            self.keys.index_fill_(1, chosen, 0)
+            self.values.index_fill_(1, chosen, 0)
 
 
 class Batch:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import Qwen2Tokenizer
 
 from stagemesh.checkpoint import read_json
@@ -44,6 +43,7 @@ class Qwen3TtsTalker(TalkerStage):
         config = self._config = read_json(path / "config.json")
         self._codec, self._type = config["talker_config"], TASK_TYPES[config["tts_model_type"]]
         self._tokenizer = Qwen2Tokenizer.from_pretrained(path)
+        self._turn = [config["im_start_token_id"], *self._encode("assistant\n")]
         self._words = weights["talker.model.text_embedding.weight"]
         defaults = sampling_defaults(
             path, "", temperature=0.9, top_k=50, top_p=1, repetition_penalty=1.05, max_new_tokens=2048,
@@ -128,35 +128,28 @@ class Qwen3TtsTalker(TalkerStage):
         pad, start, end = (config[f"tts_{name}_token_id"] for name in ("pad", "bos", "eos"))
         voices = self.description.voices
         speaker = (params.voice or voices[0]) if voices else None
-        voice: list[Tensor] = [talker.table[codec["spk_id"][speaker], None]] if speaker else []
-        words, heard = self._encode(text), [talker.table[codec["codec_bos_id"], None]]
-        script.tokens = len(words)
-        if clone:
-            vector, frames = clone.result()
-            voice = [talker.place(vector)[None]]
-            if frames:  # the speech continues the recording
-                words = self._encode(params.ref_text or "") + words
-                heard.append(talker.embed(talker.place.indices(frames)))
-                script.opening = Codes(frames, silent=True)
-        words.append(end)
+        words, script.tokens = [*(said := self._encode(text)), end], len(said)
+        vector, frames = clone.result() if clone else (None, [])
+        if frames:  # the speech continues the recording
+            words = self._encode(params.ref_text or "") + words
+            script.opening = Codes(frames, silent=True)
 
-        ids = []
+        ids, blank = [], codec["codec_pad_id"]
         if params.instructions:
-            ids = [
-                config["im_start_token_id"],
-                *self._encode(f"user\n{params.instructions}"),
-                config["im_end_token_id"],
-            ]
-            ids += self._encode("\n")
-        ids += [config["im_start_token_id"], *self._encode("assistant\n")]
-        blank = talker.table[codec["codec_pad_id"], None]
-        track = [talker.place.rows(talker.table, self._language(params.language, speaker)), *voice, blank]
-        ids += [pad] * (sum(map(len, track)) - 1) + [start]
+            ids = [config["im_start_token_id"], *self._encode(f"user\n{params.instructions}")]
+            ids += [config["im_end_token_id"], *self._encode("\n")]
+        language = self._language(params.language, speaker)
+        track = [*language, *([blank] if clone else [codec["spk_id"][speaker]] if speaker else []), blank]
+        ids += [*self._turn, *[pad] * (len(track) - 1), start]
         if not self._cloner if params.non_streaming_mode is None else params.non_streaming_mode:
-            ids, track, words = ids + words, [*track, blank.expand(len(words), -1)], []
-        count = sum(map(len, heard))
+            ids, track, words = ids + words, track + [blank] * len(words), []
+        count = 1 + len(frames)
         ids += (words + [pad] * count)[:count]
-        sound = torch.cat(track + heard)
+        sound = talker.place.rows(talker.table, [*track, codec["codec_bos_id"]])
+        if vector is not None:
+            sound[len(language)] = talker.place(vector)
+        if frames:
+            sound = torch.cat([sound, talker.embed(talker.place.indices(frames))])
         script.prompt = talker.project(talker.place.rows(self._words, ids))
-        script.prompt[-len(sound) :] += sound
-        script.text = list(talker.place.rows(self._words, words[count:]))
+        script.prompt[-len(sound) :].add_(sound)
+        script.text = list(talker.place.rows(self._words, words[count:])) if words[count:] else []

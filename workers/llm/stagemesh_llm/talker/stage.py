@@ -22,13 +22,13 @@ from stagemesh.nn.weights import Weights
 from stagemesh.stage import Context, Job, Stage
 from stagemesh_llm.native.attention import cache_size
 from stagemesh_llm.native.scheduler import Scheduler, Span
+from stagemesh_llm.talker.bundles import Bundler
 from stagemesh_llm.talker.frames import OVERFLOW, Frames, Stream
 from stagemesh_llm.talker.model import Script, Talker
 from stagemesh_llm.talker.sampling import Rule
 
 # The bound on speech. People say about three tokens a second, and about two when they are digits.
 LEAST_SECONDS, SECONDS_PER_TOKEN = 4, 0.8
-CROWD, BUNDLE = 4, 8  # with more streams than the first, a chunk holds up to that many frames
 
 
 class TalkerOptions(DeviceOptions):
@@ -48,7 +48,7 @@ class _Speech(Stream):
     prompt_length: int = 0
     positions: Tensor = field(default_factory=lambda: torch.empty(0))  # of the prompt
     sent: int = 0  # frames
-    dry_at: float = 0  # when a listener would have played those that this replica has sent
+    bundler: Bundler = field(default_factory=Bundler)
     shift: float = 0  # from a later token's index to its position
 
 
@@ -179,13 +179,12 @@ class TalkerStage(Stage):
         count = min(speech.begun, speech.most_frames - 1)
         speech.length = speech.prompt_length + (count if speech.input_ended else min(count, len(speech.script.text)))
 
-    def _send(self, speech: _Speech, soon: bool = False) -> None:
-        """With `soon`, frames gather for as long as they are under a quarter of what the listener has in hand."""
+    def _send(self, speech: _Speech, crowd: int = 0) -> None:
         count, now = len(speech.frames) - speech.sent, time.monotonic()
-        seconds = count / self.talker.frame_rate
-        if count and not (soon and count < BUNDLE and 4 * seconds < speech.dry_at - now):
+        if count and not speech.bundler.holds(count, crowd, now):
             speech.job.emit(Codes(speech.frames[speech.sent :]))
-            speech.sent, speech.dry_at = len(speech.frames), max(speech.dry_at, now) + seconds
+            speech.sent = len(speech.frames)
+            speech.bundler.sent(count / self.talker.frame_rate, now)
 
     def _finish(self, speech: _Speech) -> None:
         self._send(speech)
@@ -261,4 +260,4 @@ class TalkerStage(Stage):
                     self._finish(speech)
                 else:
                     goes_on = speech.begun > len(speech.frames) or speech.length > speech.computed
-                    self._send(speech, soon=len(speakers) > CROWD and goes_on)
+                    self._send(speech, len(self._speeches) if goes_on else 0)
