@@ -25,8 +25,11 @@ def post(url, route, body):
         reply.read()
 
 
-def median(rounds, *call):
-    return statistics.median([timed(*call) for _ in range(rounds + 1)][1:])
+def medians(rounds, url, comparison, name):
+    """The two take turns, so that a change in the machine's speed reaches both. The first round is a warm-up."""
+    case = comparison.requests[name]
+    pairs = [(timed(post, url, *case), timed(comparison.reference, name)) for _ in range(rounds + 1)]
+    return map(statistics.median, zip(*pairs[1:], strict=True))
 
 
 def main():
@@ -38,12 +41,10 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run([*STAGEMESH, "dummy", family, folder, "--size", "small"], check=True)
             comparison = Comparison(Path(folder), "float32")
-            cases = {name: one for name, one in comparison.requests.items() if name in ("guidance", "image")}
             with serve(folder) as url:
-                ours = {name: median(args.rounds, post, url, *case) for name, case in cases.items()}
-            for name, seconds in ours.items():
-                theirs = median(args.rounds, comparison.reference, name)
-                rows.append((family, name, seconds, theirs, f"{theirs / seconds:.1f}x"))
+                for name in filter(comparison.requests.get, ("guidance", "image")):
+                    ours, theirs = medians(args.rounds, url, comparison, name)
+                    rows.append((family, name, ours, theirs, f"{theirs / ours:.1f}x"))
     show(["Family", "Case", "Stagemesh, s", "diffusers, s", "Lead"], rows)
 
 
