@@ -89,6 +89,14 @@ def test_bursts_stutter_only_until_the_limit_is_learnt():
     assert stutters and max(stutters) < 200 and len(waits) > 50
 
 
+@pytest.mark.parametrize(("growth", "least"), [(0, 2), (0.7, 4)])
+def test_a_limit_of_one_speech_rises_as_far_as_batches_allow(growth, least):
+    """The first speeches are slow, which sets that limit. One alone is then too slow to make room for a second."""
+    slow = iter([2.4] * 30 + [1.6] * 20)
+    stutters, waits, _ = simulate(lambda n: next(slow, 2.4 * n**growth), [0, 1.5, *range(10, 210)], 5)
+    assert len(waits) * 5 > least * 200 and max(stutters, default=0) < 10
+
+
 @pytest.mark.parametrize(
     ("total_speed", "live"), [(lambda n: 1.2 * n, True), (lambda n: 0.5, True), (lambda n: 4, False)]
 )

@@ -16,6 +16,7 @@ from stagemesh.errors import RequestError, overloaded
 from stagemesh.messages import Audio, Event
 
 MARGIN = 1.5  # times real time
+TRIAL = 1.05  # times real time, that one more speech must leave even if it adds nothing to the total speed
 NEAR_BEST = 0.8  # of the best speed seen. That is asked instead, of a model that is never much faster than real time
 SLOWED = 0.67  # of the best speed seen. Below it the load tells, and the limit starts from twice the margin
 TIMED = (0.5, 3.0)  # seconds after a first sound. A longer average says little about the present load
@@ -116,8 +117,12 @@ class Pace:
             self._limit, self._slow_at = min(self.limit, carried), now
             self._hopeless |= alone
         if speed >= wanted:
+            self._hopeless = False
+            if exact and count * speed >= TRIAL * (round(count) + 1):  # only a trial shows what a larger batch gains
+                carried = max(carried, round(count) + 1.5)
+        if exact or speed >= wanted:  # a crowd that is too slow still shows how many could be carried
             self._limit += max(0, carried - self._limit) * min(TIMED[0], now - self._raised_at) / RISE
-            self._raised_at, self._hopeless = now, False
+            self._raised_at = now
 
     def _tick(self) -> float:
         now = self._clock()
