@@ -204,18 +204,17 @@ def test_barge_in_silences_the_reply_within_200_ms(showroom, question):
             data, socket, began = SECOND[:9600] + question[onset:], line.connection._connection, time.monotonic()
             for start in range(0, 48000, 960):  # 20 ms at a time, each once it would have been recorded
                 try:
-                    while (
-                        json.loads(socket.recv(max(0, began + (start + 960) / 48000 - time.monotonic())))["type"]
-                        != "response.done"
-                    ):
-                        pass
+                    due, event = began + (start + 960) / 48000, {}
+                    while event.get("type") != "response.done":
+                        event = json.loads(socket.recv(max(0, due - time.monotonic())))
                 except TimeoutError:
                     line.speak(data[start : start + 960])
                 else:
                     break
-            delays.append(time.monotonic() - began - 0.2)
+            if event.get("response", {}).get("status") != "completed":  # a story may be over in a few words
+                delays.append(time.monotonic() - began - 0.2)
     print(f"from the first sound of speech to the reply's end: {sorted(round(1000 * one) for one in delays)} ms")
-    assert min(delays) > 0 and max(delays) < 0.2
+    assert len(delays) > 5 and min(delays) > 0 and max(delays) < 0.2
 
 
 @slow
