@@ -119,7 +119,7 @@ class Pace:
         if speed >= wanted:
             self._hopeless = False
             if exact and count * speed >= TRIAL * (round(count) + 1):  # only a trial shows what a larger batch gains
-                carried = max(carried, round(count) + 1.5)
+                carried = max(carried, round(count) + 1.5)  # past one more, as the limit only nears its aim
         if exact or speed >= wanted:  # a crowd that is too slow still shows how many could be carried
             self._limit += max(0, carried - self._limit) * min(TIMED[0], now - self._raised_at) / RISE
             self._raised_at = now
