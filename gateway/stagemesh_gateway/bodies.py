@@ -113,7 +113,7 @@ class Generation(Sampling, Ending, Staged):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: Seed | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     max_tokens: Count | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None

@@ -4,6 +4,7 @@ import asyncio
 import io
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import cached_property
 
 import av
 import av.filter
@@ -37,28 +38,33 @@ class Encoder:
 
     def __init__(self, name: str, *, streamed: bool, speed: float = 1, like: tuple[int, int] = (RATE, 1)) -> None:
         """`like` is the rate and the channels to keep, as far as the format allows."""
-        container, codec, bit_rate, self.media_type = FORMATS[name]
+        _, codec, _, self.media_type = FORMATS[name]
         rates, self._layout = av.Codec(codec, "w").audio_rates, "mono" if like[1] == 1 else "stereo"
         self.rate = like[0] if not rates or like[0] in rates else 48000
-        self._streamed, self._speed = streamed, speed
-        self._cheap = codec == "pcm_s16le" and speed == 1 and like == (RATE, 1)
+        self._name, self._streamed, self._speed, self._speech = name, streamed, speed, like == (RATE, 1)
+        self._cheap = codec == "pcm_s16le" and speed == 1 and self._speech
         self._raw = self._cheap and name == "pcm"
         self._buffer = io.BytesIO()
-        # Bit-exact: no encoder tag, and so the plain 44-byte WAV header. Ogg pages go out every 100 ms, not 1 s.
-        options = {"fflags": "+bitexact", "flush_packets": "1"} | (
-            {"page_duration": "100000"} if name == "opus" else {}
-        )
-        self._file = av.open(
-            _Pipe(self._buffer) if streamed else self._buffer, "w", container, container_options=options
-        )
-        # At a constant bit rate and 44.1 kHz, LAME holds back more than FFmpeg has room to flush.
-        average = {"abr": "1"} if name == "mp3" and self.rate > 32000 else {}
-        stream = self._file.add_stream(codec, self.rate, options=average, layout=self._layout)
-        assert isinstance(stream, av.AudioStream)
-        self._stream = stream
-        self._stream.cctx.bit_rate = bit_rate * (1 if like == (RATE, 1) else 2)
         self._graph: av.filter.Graph | None = None
         self._samples_in = self._samples_out = 0
+
+    @cached_property
+    def _stream(self) -> av.AudioStream:
+        """Opened late, since a request would wait for it, and raw samples never need it."""
+        container, codec, bit_rate, _ = FORMATS[self._name]
+        # Bit-exact: no encoder tag, and so the plain 44-byte WAV header. Ogg pages go out every 100 ms, not 1 s.
+        options = {"fflags": "+bitexact", "flush_packets": "1"} | (
+            {"page_duration": "100000"} if self._name == "opus" else {}
+        )
+        self._file = av.open(
+            _Pipe(self._buffer) if self._streamed else self._buffer, "w", container, container_options=options
+        )
+        # At a constant bit rate and 44.1 kHz, LAME holds back more than FFmpeg has room to flush.
+        average = {"abr": "1"} if self._name == "mp3" and self.rate > 32000 else {}
+        stream = self._file.add_stream(codec, self.rate, options=average, layout=self._layout)
+        assert isinstance(stream, av.AudioStream)
+        stream.cctx.bit_rate = bit_rate * (1 if self._speech else 2)
+        return stream
 
     @property
     def samples(self) -> int:
@@ -90,9 +96,11 @@ class Encoder:
         if self._graph:
             self._graph.push(None)
             self._encode_filtered()
-        self._file.start_encoding()
-        self._file.mux(self._stream.encode(None))
-        self._file.close()
+        if self._graph or not self._raw:
+            stream = self._stream
+            self._file.start_encoding()
+            self._file.mux(stream.encode(None))
+            self._file.close()
         return self._take()
 
     def _filters(self, rate: int) -> av.filter.Graph:
