@@ -84,6 +84,20 @@ def test_a_failover_is_not_taken_for_a_load():
     assert pace.ask(Speech(True)).is_set()
 
 
+def test_a_crowd_that_is_too_slow_still_raises_a_limit_that_its_slow_start_set():
+    now = 0
+    pace, speeches = Pace(0, lambda: now), [Speech(True) for _ in range(8)]
+    for speech in speeches:
+        pace.ask(speech)
+    limits = []
+    for tick in range(30):
+        now = tick / 10
+        for speech in speeches:
+            pace.heard(speech, 0.02 if tick <= 5 else 0.11)
+        limits.append(pace.limit)
+    assert limits[5] < 2 and 4 < limits[-1] < 8
+
+
 def test_bursts_stutter_only_until_the_limit_is_learnt():
     stutters, waits, _ = simulate(lambda n: 4 * n**0.3, [0] * 30 + [100] * 30 + [200] * 30, 5)
     assert stutters and max(stutters) < 200 and len(waits) > 50
