@@ -77,6 +77,13 @@ def test_verify_fails_a_server_that_differs(cluster, dummy):
     assert all(result["different"] > 100 and not result["passed"] for result in results.values())
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("fault", [[], ["--set=talker.defaults.subtalker_temperature=1"]])
+def test_verify_tells_a_tie_among_experts_from_a_fault_in_bfloat16(cluster, dummy, fault):
+    results = verify(cluster, dummy("qwen3-omni"), "--dtype=bfloat16", *fault)
+    assert {result["passed"] for result in results.values()} == {not fault}, results
+
+
 def test_verify_says_how_to_get_the_reference(cluster, dummy):
     assert "pip install qwen-tts" in cluster.run("verify", str(dummy("qwen3-tts"))).stderr
 

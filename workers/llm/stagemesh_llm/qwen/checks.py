@@ -112,4 +112,4 @@ def omni(path: Path) -> Check:
                 "modalities": ["text", "audio"], "audio": {"voice": ("Ethan", "Chelsie")[i % 2], "format": "pcm16"},
                 "stage_params": {"talker": {"temperature": 0, "max_new_tokens": codes}},
             }  # fmt: skip
-    return Check(cases, SCRIPT, least_decibels=60 if older else None)
+    return Check(cases, SCRIPT, least_decibels=60 if older else None, routed=not older)
