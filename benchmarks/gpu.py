@@ -159,7 +159,7 @@ def other_families(folder, args):
         stages = targets.resolve(tiny := dummy(family, folder)).stages
         with serve(tiny, *(f"--set={name}.dtype=float32" for name in stages)) as url:
             print(family, "differs from its record in", families.differing(url, family) or "nothing", flush=True)
-        size = "small" if args.size == "full" and "hunyuan" in family else args.size
+        size = "small" if args.size == "tiny" or "hunyuan" in family else args.size  # tiny ones refuse the work
         with serve(dummy(family, folder / "timed", "--size", size, "--no-weights")) as url:
             rates = zip(families.WORK[family], families.measure(url, family, 8), strict=True)
             rows += [(family, kind, rate) for kind, (rate, _) in rates]
