@@ -49,22 +49,21 @@ class Encoder:
         self._samples_in = self._samples_out = 0
 
     @cached_property
-    def _stream(self) -> av.AudioStream:
+    def _output(self) -> tuple[av.container.OutputContainer, av.AudioStream]:
         """Opened late, since a request would wait for it, and raw samples never need it."""
         container, codec, bit_rate, _ = FORMATS[self._name]
         # Bit-exact: no encoder tag, and so the plain 44-byte WAV header. Ogg pages go out every 100 ms, not 1 s.
         options = {"fflags": "+bitexact", "flush_packets": "1"} | (
             {"page_duration": "100000"} if self._name == "opus" else {}
         )
-        self._file = av.open(
-            _Pipe(self._buffer) if self._streamed else self._buffer, "w", container, container_options=options
-        )
+        target = _Pipe(self._buffer) if self._streamed else self._buffer
+        file = av.open(target, "w", container, container_options=options)
         # At a constant bit rate and 44.1 kHz, LAME holds back more than FFmpeg has room to flush.
         average = {"abr": "1"} if self._name == "mp3" and self.rate > 32000 else {}
-        stream = self._file.add_stream(codec, self.rate, options=average, layout=self._layout)
+        stream = file.add_stream(codec, self.rate, options=average, layout=self._layout)
         assert isinstance(stream, av.AudioStream)
         stream.cctx.bit_rate = bit_rate * (1 if self._speech else 2)
-        return stream
+        return file, stream
 
     @property
     def samples(self) -> int:
@@ -97,22 +96,23 @@ class Encoder:
             self._graph.push(None)
             self._encode_filtered()
         if self._graph or not self._raw:
-            stream = self._stream
-            self._file.start_encoding()
-            self._file.mux(stream.encode(None))
-            self._file.close()
+            file, stream = self._output
+            file.start_encoding()
+            file.mux(stream.encode(None))
+            file.close()
         return self._take()
 
     def _filters(self, rate: int) -> av.filter.Graph:
         graph = av.filter.Graph()
         graph.threads = 1
-        assert self._stream.cctx.format
+        _, stream = self._output
+        assert stream.cctx.format
         # `atempo` keeps the pitch. It is at its best from half to double speed, so it is applied twice past those.
         tempos = [] if self._speed == 1 else [self._speed] if 0.5 <= self._speed <= 2 else [self._speed**0.5] * 2
         graph.link_nodes(
             graph.add_abuffer(sample_rate=rate, format="flt", layout=self._layout, time_base=Fraction(1, rate)),
             *(graph.add("atempo", str(tempo)) for tempo in tempos),
-            graph.add("aformat", f"sample_fmts={self._stream.cctx.format.name}:sample_rates={self.rate}"),
+            graph.add("aformat", f"sample_fmts={stream.cctx.format.name}:sample_rates={self.rate}"),
             graph.add("abuffersink"),
         ).configure()
         return graph
@@ -126,10 +126,11 @@ class Encoder:
             return
 
     def _encode_filtered(self) -> None:
+        file, stream = self._output
         for frame in self._filtered():
             frame.pts, frame.time_base = self._samples_out, Fraction(1, self.rate)
             self._samples_out += frame.samples
-            self._file.mux(self._stream.encode(frame))
+            file.mux(stream.encode(frame))
 
     def _take(self) -> bytes:
         data = self._buffer.getvalue()
