@@ -11,7 +11,7 @@ class Check(NamedTuple):
     script: Path  # runs in the reference's environment
     needs: str | None = None  # a module that the script imports, and that cannot be installed beside ours
     least_decibels: float | None = None  # for a codec that is not exact by design
-    routed: bool = False  # it chooses among experts, so a near-tie there can move one step's logits far
+    stray_gap: float = 0  # how far off one choice of a case may be, where both sides need not round alike
 
 
 Rendering = Any

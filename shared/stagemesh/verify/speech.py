@@ -77,8 +77,8 @@ def _judge(name: str, gaps: list[float], ours: Any, theirs: Any, exact: bool, ch
         decibels = float(10 * np.log10(np.sum(theirs**2) / np.sum((ours - theirs) ** 2)))
         least = check.least_decibels if exact else 25
         sounds_right = decibels >= least if least else error <= 1e-4
-    widest, strays = max(gaps, default=0), sum(not gap <= (1e-3 if exact else 0.5) for gap in gaps)
-    passed = sounds_right and bool(np.isfinite(gaps).all()) and strays <= (check.routed and not exact)
+    second, widest = np.sort([0.0, 0.0, *gaps])[-2:].tolist()  # NaN sorts last, and passes no bound
+    passed = sounds_right and (widest <= 1e-3 if exact else second <= 0.5 and widest <= max(0.5, check.stray_gap))
     return Result(name, len(gaps), sum(gap > 0 for gap in gaps), widest, error, decibels, passed)
 
 

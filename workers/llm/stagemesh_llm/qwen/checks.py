@@ -112,4 +112,6 @@ def omni(path: Path) -> Check:
                 "modalities": ["text", "audio"], "audio": {"voice": ("Ethan", "Chelsie")[i % 2], "format": "pcm16"},
                 "stage_params": {"talker": {"temperature": 0, "max_new_tokens": codes}},
             }  # fmt: skip
-    return Check(cases, SCRIPT, least_decibels=60 if older else None, routed=not older)
+    # With so few experts to a token, a near-tie between two of them moves its logits far.
+    few = not older and config["thinker_config"]["text_config"]["num_experts_per_tok"] <= 2
+    return Check(cases, SCRIPT, least_decibels=60 if older else None, stray_gap=2 if few else 0)
