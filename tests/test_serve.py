@@ -124,3 +124,9 @@ def test_a_wrong_start_says_what_to_change(cluster, file, arguments, settings, m
 def test_a_taken_port_is_reported(cluster, file):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "choose another --port" in cluster.run("serve", file, "--port", str(taken.getsockname()[1])).stderr
+
+
+def test_a_free_port_is_not_given_twice_and_can_be_listened_on():
+    ports = [free_port() for _ in range(400)]
+    assert len(set(ports)) == len(ports)
+    socket.create_server(("127.0.0.1", ports[0])).close()
