@@ -30,7 +30,9 @@ def data_url(data):
 
 @pytest.fixture(scope="module")
 def gateway(shared_cluster, dummy):
-    return shared_cluster.serve(*(str(dummy("qwen3-tts", name)) for name in ("CustomVoice", "VoiceDesign", "Base")))
+    """Unpaced, or how many requests share a batch would depend on this machine's speed."""
+    checkpoints = (str(dummy("qwen3-tts", name)) for name in ("CustomVoice", "VoiceDesign", "Base"))
+    return shared_cluster.serve(*checkpoints, pace_speech=False)
 
 
 def speak(gateway, model="CustomVoice", text="Hello there.", voice="alloy", form="pcm", raw=False, **extra):
