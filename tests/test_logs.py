@@ -5,6 +5,7 @@ import random
 import uuid
 from contextlib import suppress
 
+import msgspec
 import nats.errors
 import numpy as np
 import psutil
@@ -12,7 +13,7 @@ import pytest
 
 from stagemesh.bus import jobs, wire
 from stagemesh.bus.connection import Bus
-from stagemesh.bus.logs import Reader, Superseded, Writer
+from stagemesh.bus.logs import Entry, Reader, Record, Superseded, Writer
 from stagemesh.bus.streams import LOGS
 from stagemesh.connector import Stale
 from stagemesh.errors import RequestError
@@ -113,6 +114,30 @@ def test_every_reader_sees_one_history_whatever_goes_wrong(on_bus, seed):
         first, *others = await readers
         assert len(first) == total and all(other == first for other in others)
         assert [text.split()[0] for text in first] == ["start", *(text.split()[1] for text in first[:-1])]
+
+    on_bus(scenario)
+
+
+@pytest.mark.parametrize("followed", [0, 1])
+@pytest.mark.parametrize("again", ["b", "a rival's"])
+def test_a_record_that_is_stored_twice_is_read_once_and_a_fork_is_an_error(on_bus, again, followed):
+    """As a cluster of nats-server 2.9.10 may store them. The writer goes on from the one that it has heard of."""
+
+    async def scenario(request, bus, *_):
+        def store(previous, index, text, end=None):
+            entry = Entry(index, "Text", wire.store(bus.pool, request.id, Text(text)))
+            return bus.nc.store(writer.subject, msgspec.msgpack.encode(Record(bus.id, previous, [entry], end)))
+
+        writer, early = Writer(bus, request, "s"), asyncio.create_task(read_all(Reader(bus, request, "s")))
+        first = await store(0, 0, "a")
+        twins = [await store(first, 1, text) for text in ("b", again)]
+        await store(twins[followed], 2, "c", End("done"))
+        for reading in early, read_all(Reader(bus, request, "s")), writer.recover():
+            if again == "b":
+                assert [chunk.text for chunk in await reading] == ["a", "b", "c"]
+            else:
+                with pytest.raises(RequestError, match="The broker has lost"):
+                    await reading
 
     on_bus(scenario)
 

@@ -100,10 +100,20 @@ class Log:
         if not (found := found or (await self._ask_leader(self.sequence) if sure else None)):
             return None
         record = _records.decode(found[1])
-        if record.previous != self.sequence:
+        if record.previous != self.sequence and not await self._has_twin(found[0], record.previous):
             raise truncated()
         self.sequence = found[0]
         return record
+
+    async def _has_twin(self, *sequences: int) -> bool:
+        """Whether the last record read is also stored at one of these.
+
+        Before nats-server 2.9.21, a cluster checks an append only before it replicates it, so a retry in an election
+        can be stored beside the first try. Reading both does no harm, since chunks are numbered.
+        """
+        wanted = [one for one in (self.sequence, *sequences) if one]
+        stored = {one: found[1] for one in wanted if (found := await self._ask_leader(one - 1)) and found[0] == one}
+        return self.sequence in stored and stored[self.sequence] in map(stored.get, sequences)
 
 
 class Writer(Log):
