@@ -175,10 +175,10 @@ def test_another_gateway_carries_a_job_on_and_jobs_expire(cluster, dummy):
     under_way(first, name)
     first.process.kill()
     second, progress = cluster.gateway(video_hours=3 / 3600, max_videos=2), []
+    assert second.request("/v1/videos", {"prompt": "a wave"})[0] == 429  # before either job can have expired
     until(lambda: progress.append(second.client.videos.retrieve(name).progress) or progress[-1] == 100)
     assert progress == sorted(progress) and progress[0] > 5  # the work went on, and did not start again
     assert same_picture(frames(finished(second, name)), frames(expected))
-    assert second.request("/v1/videos", {"prompt": "a wave"})[0] == 429
     until(lambda: name not in stored_keys(cluster))
     assert second.request(f"/v1/videos/{name}")[0] == 404
     until(second.idle)
