@@ -174,6 +174,19 @@ def test_memory_returns_to_its_baseline_after_aborts_kills_and_two_thousand_requ
     assert all(now < then + (8 << 20) for now, then in zip(private_memory(), before, strict=True))
 
 
+@pytest.mark.slow
+def test_a_worker_reuses_large_blocks_and_gives_them_back_when_idle(cluster):
+    cluster.broker()
+    gateway, file = cluster.gateway(), write_pipeline(cluster.folder, "chain", churn=toy("churn", output="text"))
+    memory = psutil.Process(start(cluster, gateway, file, "churn")[0].pid).memory_info
+    before = memory().rss
+    for _ in range(2):
+        reply = gateway.client.chat.completions.create(model="chain", messages=user("500 500 100 400"))
+        first, *later = map(int, reply.choices[0].message.content.split())
+        assert max(later) < first / 10
+        until(lambda: memory().rss < before + (50 << 20))
+
+
 def post(port, path, body, length=None):
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

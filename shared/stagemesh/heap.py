@@ -1,10 +1,18 @@
 """Heap settings: a worker trades memory for speed, and a gateway stays small."""
 
+import asyncio
+import atexit
 import ctypes
 import gc
 import platform
+from collections.abc import Callable
+
+import psutil
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
+_YOUNG = 10_000  # new objects between two collections
+_SPARE = 256 << 20  # bytes that are not worth giving back
+_IDLE = 10  # seconds
 
 
 def _mallopt(setting: int, value: int) -> None:
@@ -12,17 +20,49 @@ def _mallopt(setting: int, value: int) -> None:
         ctypes.CDLL(None).mallopt(setting, value)
 
 
+def _release_free_pages() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def collect_rarely() -> None:
+    """Otherwise a command spends seconds on walking torch's objects, as it imports them and again as it exits."""
+    gc.set_threshold(_YOUNG)
+    atexit.register(gc.freeze)
+
+
+def share_one_arena() -> None:
+    """Call it before threads start. An arena of a thread's own cannot hold a block of over 64 MB."""
+    _mallopt(_ARENA_MAX, 1)
+
+
 def keep_warm() -> None:
     """Keeps freed activations in the heap. By default glibc returns them, and each step faults them in again."""
-    for setting, megabytes in (_MMAP_THRESHOLD, 32), (_TRIM_THRESHOLD, 256), (_TOP_PAD, 64):
-        _mallopt(setting, megabytes << 20)
+    for setting, size in (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, _SPARE), (_TOP_PAD, 64 << 20):
+        _mallopt(setting, size)
+
+
+async def keep_large_while_busy(idle_seconds: Callable[[], float]) -> None:
+    """Extends `keep_warm` to blocks of up to 1 GB, and gives their pages back once there is no work.
+
+    The heap is locked while that happens, so it would stall a stream.
+    """
+    _mallopt(_MMAP_THRESHOLD, 1 << 30)
+    _mallopt(_TRIM_THRESHOLD, (1 << 31) - 1)
+    memory = psutil.Process().memory_info
+    least = memory().rss
+    while True:
+        await asyncio.sleep(1)
+        least = min(least, now := memory().rss)
+        if now > least + _SPARE and idle_seconds() > _IDLE:
+            _release_free_pages()
+            least = memory().rss
 
 
 def settle() -> None:
     """Call once everything is loaded. Each full collection would walk the libraries' objects, and stall the streams."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(10_000)
 
 
 def trim() -> None:
@@ -31,12 +71,11 @@ def trim() -> None:
     gc.collect()
     if settled:
         gc.freeze()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    _release_free_pages()
 
 
 def keep_small() -> None:
     """PyAV's filter graphs hold native buffers in reference cycles, so the older generations are collected often."""
-    _mallopt(_ARENA_MAX, 1)
+    share_one_arena()
     settle()
-    gc.set_threshold(10_000, 2, 2)
+    gc.set_threshold(_YOUNG, 2, 2)

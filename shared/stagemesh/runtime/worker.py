@@ -60,6 +60,9 @@ class Worker:
             idle_seconds={name: round(host.idle_seconds, 1) for name, host in hosts.items()},
         )  # fmt: skip
 
+    def _idle_seconds(self) -> float:
+        return min(0 if host.working else host.idle_seconds for host in self._hosts.values())
+
     def _listing(self, name: str) -> Listing:
         spec, stages = self._pipeline.stages[name], list(self._pipeline.stages)
         node = Node(spec.inputs, spec.output, self._hosts[name].stage.description)
@@ -81,6 +84,7 @@ class Worker:
             upkeep = [group.create_task(queue.keep_up()) for queue in self._queues.values()]
             upkeep.append(group.create_task(watchdog.watch(self._hosts, self._bus.settings.stuck_timeout)))
             upkeep.append(group.create_task(self._orphans.watch()))
+            upkeep.append(group.create_task(heap.keep_large_while_busy(self._idle_seconds)))
             intake = [group.create_task(self._pull(name)) for name in self._hosts]
             upkeep += [group.create_task(sleeper.run()) for sleeper in self._sleepers.values()]
             intake.append(group.create_task(Desk(self._bus, self._hosts, self._sleepers).serve()))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import resource
 import time
 import zlib
 
@@ -131,6 +132,16 @@ class Grind(Toy):
             time.sleep(self.delay)
             job.state = state = Tally(state.steps + 1, state.data + np.uint8(1))
         yield Text(f"{first} {zlib.crc32(state.data)}")
+
+
+class Churn(Toy):
+    """Fills and frees a block of each size in megabytes, and says how many page faults that took."""
+
+    async def run(self, job, inputs):
+        for size in (await read_text(inputs)).split():
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+            bytearray(int(size) << 20)
+            yield Text(f"{resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before} ")
 
 
 class Upper(Toy):
