@@ -40,7 +40,7 @@ def assert_equal(results, family):
         assert result["decibels"] > 60 and (family == "qwen2.5-omni" or result["audio_error"] < 1e-4), result
 
 
-@pytest.mark.parametrize("kind", ["CustomVoice", thorough("VoiceDesign"), "Base"])
+@pytest.mark.parametrize("kind", [thorough("CustomVoice"), thorough("VoiceDesign"), "Base"])
 def test_qwen3_tts_equals_its_reference(cluster, dummy, kind):
     results = verify(cluster, dummy("qwen3-tts", kind))
     assert_equal(results, "qwen3-tts")

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import ctypes
 import gc
+import os
 import platform
 from collections.abc import Callable
 
@@ -31,9 +32,13 @@ def collect_rarely() -> None:
     atexit.register(gc.freeze)
 
 
-def share_one_arena() -> None:
-    """Call it before threads start. An arena of a thread's own cannot hold a block of over 64 MB."""
+def prepare_for_large() -> None:
+    """Call it before the first thread and the first tensor. A thread's own arena cannot hold a block of over 64 MB.
+
+    torch's switch gives large tensors huge pages. Without it, tensors of ever new sizes make the heap grow on and on.
+    """
     _mallopt(_ARENA_MAX, 1)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def keep_warm() -> None:
@@ -76,6 +81,6 @@ def trim() -> None:
 
 def keep_small() -> None:
     """PyAV's filter graphs hold native buffers in reference cycles, so the older generations are collected often."""
-    share_one_arena()
+    _mallopt(_ARENA_MAX, 1)
     settle()
     gc.set_threshold(_YOUNG, 2, 2)
