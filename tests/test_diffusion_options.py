@@ -219,7 +219,7 @@ def test_a_lora_for_another_model_is_refused(dummy, tmp_path):
     [
         ("z-image", "context_parallel"),
         thorough("qwen-image", "context_parallel"),
-        ("wan2.2", "context_parallel"),
+        thorough("wan2.2", "context_parallel"),
         ("flux", "guidance_parallel"),
         thorough("flux", "context_parallel"),
         thorough("helios", "context_parallel"),

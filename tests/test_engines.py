@@ -220,6 +220,7 @@ class TestText:
             next(stream)
         until(text.idle, 30)
 
+    @pytest.mark.parametrize("text", ["native", thorough("vllm")], indirect=True)
     def test_a_restarted_worker_resumes_sampling_penalties_and_grammar(self, text):
         base = {"temperature": 1, "seed": 3, "max_tokens": 30 if text.engine == "vllm" else 400, "stream": True}
         requests = [base | {"extra_body": {"ignore_eos": True}, "frequency_penalty": penalty} for penalty in (0, 1.5)]

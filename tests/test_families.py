@@ -130,6 +130,7 @@ def test_dynin_speaks_its_reply_and_draws_in_a_chat(gateway, family):
     )
     audio = reply.choices[0].message.audio
     alone = ask(gateway.url, family, *speech(audio.transcript, 20, voice="echo"))
-    assert reply.usage.completion_tokens == 4 and np.array_equal(pcm(base64.b64decode(audio.data)), alone)
+    assert reply.usage.completion_tokens == 4
+    np.testing.assert_allclose(pcm(base64.b64decode(audio.data)), alone, atol=1)  # the count of threads may differ
     status, reply = gateway.request(CHAT, common | {"modalities": ["image"], "num_inference_steps": 1})
     assert status == 200 and "data:image/png" in str(reply)

@@ -134,7 +134,7 @@ def test_a_later_turn_refers_to_earlier_speech(gateway):
     assert same(*(ask(gateway, [*user(sound(0)), {"role": "assistant", **turn}, *user("More.")]) for turn in turns))
 
 
-@pytest.mark.parametrize("victim", ["thinker", "talker", "code2wav"])
+@pytest.mark.parametrize("victim", ["thinker", thorough("talker"), thorough("code2wav")])
 def test_an_answer_outlives_each_of_its_workers(gateway, victim):
     """The picture is large enough for its states to travel outside the log, and so to die with the thinker."""
     request = {"messages": user(picture(0, 1200), "Hi"), "max_tokens": 500, "talker": {"max_new_tokens": 500}}
