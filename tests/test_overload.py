@@ -175,9 +175,10 @@ def test_memory_returns_to_its_baseline_after_aborts_kills_and_two_thousand_requ
 
 
 @pytest.mark.slow
-def test_a_worker_reuses_large_blocks_and_gives_them_back_when_idle(cluster):
+def test_a_diffusion_worker_reuses_large_blocks_and_gives_them_back_when_idle(cluster):
     cluster.broker()
-    gateway, file = cluster.gateway(), write_pipeline(cluster.folder, "chain", churn=toy("churn", output="text"))
+    stage = toy("churn", output="text") | {"worker": "diffusion"}
+    gateway, file = cluster.gateway(), write_pipeline(cluster.folder, "chain", churn=stage)
     memory = psutil.Process(start(cluster, gateway, file, "churn")[0].pid).memory_info
     before = memory().rss
     for _ in range(2):

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
@@ -31,6 +32,11 @@ from stagemesh.runtime.suspects import Floor
 from stagemesh.settings import Settings
 
 log = logging.getLogger(__name__)
+
+
+def _draws(pipeline: Pipeline, stages: Iterable[str]) -> bool:
+    """Only diffusion gains from a heap for large tensors. Huge pages slow the first requests of text and speech."""
+    return any(pipeline.stages[name].worker == "diffusion" for name in stages)
 
 
 class Worker:
@@ -84,7 +90,8 @@ class Worker:
             upkeep = [group.create_task(queue.keep_up()) for queue in self._queues.values()]
             upkeep.append(group.create_task(watchdog.watch(self._hosts, self._bus.settings.stuck_timeout)))
             upkeep.append(group.create_task(self._orphans.watch()))
-            upkeep.append(group.create_task(heap.keep_large_while_busy(self._idle_seconds)))
+            if _draws(self._pipeline, self._hosts):
+                upkeep.append(group.create_task(heap.keep_large_while_busy(self._idle_seconds)))
             intake = [group.create_task(self._pull(name)) for name in self._hosts]
             upkeep += [group.create_task(sleeper.run()) for sleeper in self._sleepers.values()]
             intake.append(group.create_task(Desk(self._bus, self._hosts, self._sleepers).serve()))
@@ -146,6 +153,8 @@ class Worker:
 
 async def run(pipeline: Pipeline, stages: list[str], settings: Settings) -> None:
     heap.keep_warm()
+    if _draws(pipeline, stages):
+        heap.prepare_for_large()
     traces.start(f"stagemesh {pipeline.name}/{','.join(stages)}")
     ready, drain, leave = asyncio.Event(), asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
